@@ -1,0 +1,82 @@
+"""The one list of tensors that a layer holds. Counting, growing, copying and saving all walk it."""
+
+from collections.abc import Mapping
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .formats import Format, Rotary
+from .formats.frame import neutral_frame
+from .layouts import Layout
+from .ops.reference.codecs import fields
+from .ops.state import EXACT, Side, Spec, State
+
+# Every tensor has the batch first. These also have an axis of slots.
+SLOTTED = frozenset(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))
+
+
+@cache
+def make_spec(format: Format, layout: Layout, heads: int, key_dim: int, value_dim: int) -> Spec:
+    shape = layout._shape
+    sinks, recent = format.sinks, format.recent
+    if shape.most is not None:  # no more exact tokens than the layout can hold
+        sinks = min(sinks, shape.most)
+        recent = min(recent, shape.most - (shape.pinned if shape.window else sinks))
+    key, value = format._codings(key_dim, value_dim)
+    return Spec(key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, layout.token_major)
+
+
+def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each tensor."""
+    records = (batch, slots, spec.heads) if spec.token_major else (batch, spec.heads, slots)
+    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"counters": ((batch, spec.heads, 3), torch.int32)}
+    for side, coding in (("key", spec.k), ("value", spec.v)):
+        for field, (width, kind) in fields(coding, dtype).items():
+            tensors[f"{side}_{field}"] = ((*records, width), kind)
+        if spec.sinks + spec.recent:
+            tensors[f"{side}_exact"] = ((batch, spec.heads, spec.sinks + spec.recent, coding.dim), dtype)
+    if spec.calibrated:
+        tensors["frame"] = ((batch, spec.heads, 6, max(spec.k.dim, spec.v.dim)), torch.float32)
+    return tensors
+
+
+def allocate(
+    spec: Spec, batch: int, slots: int, dtype: torch.dtype, device: torch.device, rotary: Rotary | None
+) -> dict[str, Tensor]:
+    return {
+        name: neutral_frame(spec.k.dim, spec.v.dim, rotary, device).expand(shape).clone()
+        if name == "frame"
+        else torch.zeros(shape, dtype=kind, device=device)
+        for name, (shape, kind) in describe(spec, batch, slots, dtype).items()
+    }
+
+
+def first_slots(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, Tensor]:
+    """Views that leave out the slots from `slots` on."""
+    axis = 1 if spec.token_major else 2
+    return {name: x.narrow(axis, 0, slots) if name in SLOTTED else x for name, x in tensors.items()}
+
+
+def widened(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, Tensor]:
+    """The same contents in `slots` slots."""
+
+    def widen(x: Tensor) -> Tensor:
+        before, axis = ((0, 0, 0, 0), 1) if spec.token_major else ((0, 0), 2)
+        return torch.nn.functional.pad(x, (*before, 0, slots - x.shape[axis])).contiguous()
+
+    return {name: widen(x) if name in SLOTTED else x for name, x in tensors.items()}
+
+
+def follows_dtype(name: str, spec: Spec) -> bool:
+    """Whether the tensor holds keys or values as they came."""
+    return name.endswith("_exact") or (name.endswith("_codes") and spec.k.kind == EXACT)
+
+
+def as_state(tensors: Mapping[str, Tensor], spec: Spec) -> State:
+    if spec.token_major:
+        tensors = {name: x.transpose(1, 2) if name in SLOTTED else x for name, x in tensors.items()}
+    get = tensors.get
+    keys = Side(tensors["key_codes"], get("key_scales"), get("key_zeros"), get("key_exact"))
+    values = Side(tensors["value_codes"], get("value_scales"), get("value_zeros"), get("value_exact"))
+    return State(keys, values, tensors["counters"], get("frame"))

@@ -1,0 +1,72 @@
+"""The layers of one model, changed together."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+from torch import Tensor, nn
+
+from . import checks
+from .errors import CacheError, require_int
+from .layer import KVLayer
+
+
+class Cache(nn.Module):
+    """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were."""
+
+    def __init__(self, layers: Iterable[KVLayer]) -> None:
+        super().__init__()
+        layers = list(layers)
+        for layer in layers:
+            if not isinstance(layer, KVLayer):
+                raise CacheError(f"A Cache is made of KVLayers, not {type(layer).__name__}.")
+        if len(set(layers)) < len(layers):
+            raise CacheError("The same KVLayer is in the list twice. Make one for each attention layer.")
+        self.layers = nn.ModuleList(layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[KVLayer]:
+        return iter(self.layers)  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int) -> KVLayer:
+        return self.layers[index]  # type: ignore[return-value]
+
+    @property
+    def nbytes(self) -> int:
+        """All memory that the layers hold."""
+        return sum(layer.nbytes for layer in self)
+
+    @property
+    def backend(self) -> str | None:
+        """What runs the layers, such as `"triton"`. Different ones are joined by `+`."""
+        return "+".join(sorted({layer.backend for layer in self if layer.backend})) or None
+
+    def prepare(self, tokens: int = 1) -> bool:
+        """`KVLayer.prepare` for every layer. True if a graph must be captured again."""
+        require_int("tokens", tokens, 0)
+        plans = [layer._plan_prepare(tokens) for layer in self]
+        return any([commit() for commit in plans])
+
+    def reset(self) -> None:
+        """Forget every token."""
+        for layer in self:
+            layer.reset()
+
+    def crop(self, tokens: int) -> None:
+        """`crop(-n)` drops the newest n tokens of each row, in every layer or in none."""
+        for commit in [layer._plan_crop(checks.crop_count(tokens, layer.lengths)) for layer in self]:
+            commit()
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
+        """Row i becomes a copy of old row `rows[i]`."""
+        batches = {layer: layer._held.batch for layer in self if layer._held is not None}
+        if batches:
+            indices = checks.row_indices(rows, min(batches.values()))
+            for layer in batches:
+                layer._reorder(indices)
+
+    def fork(self) -> Self:
+        """An independent copy."""
+        return copy.deepcopy(self)

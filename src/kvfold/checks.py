@@ -1,0 +1,120 @@
+"""Refusals of bad arguments. All of them come before anything is written."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .errors import CacheError
+from .ops.state import Softmax
+
+if TYPE_CHECKING:
+    from .storage import Held
+
+MAX_DIM = 256
+
+
+def heads_first(name: str, x: object, token_axis: int) -> Tensor:
+    if not isinstance(x, Tensor) or x.ndim != 4:
+        axes = "batch, heads, tokens, dim" if token_axis == 2 else "batch, tokens, heads, dim"
+        got = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise CacheError(f"{name} must be a tensor of [{axes}], not {got}.")
+    return x if token_axis == 2 else x.transpose(1, 2)
+
+
+def supported_dtype(dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise CacheError(f"The dtype must be float32, float16 or bfloat16, not {dtype}.")
+
+
+def supported_shape(batch: int, heads: int, key_dim: int, value_dim: int) -> None:
+    if not batch or not heads:
+        raise CacheError(f"Keys need at least one row and one head, not a batch of {batch} with {heads} heads.")
+    for name, dim in (("Keys", key_dim), ("Values", value_dim)):
+        if not 0 < dim <= MAX_DIM:
+            raise CacheError(f"{name} have head size {dim}; it must be from 1 to {MAX_DIM}.")
+
+
+def keys_and_values(k: Tensor, v: Tensor) -> None:
+    if k.shape[:3] != v.shape[:3]:
+        raise CacheError(f"k and v differ in shape: {list(k.shape[:3])} and {list(v.shape[:3])} (batch, heads, tokens).")
+    if k.dtype != v.dtype or k.device != v.device:
+        raise CacheError(f"k has dtype {k.dtype} on device {k.device}, but v has {v.dtype} on {v.device}.")
+
+
+def queries(q: Tensor, held: "Held", tokens: int) -> None:
+    batch, heads, count, dim = q.shape
+    if q.dtype != held.dtype or q.device != held.device:
+        raise CacheError(f"q has dtype {q.dtype} on device {q.device}, but the keys have {held.dtype} on {held.device}.")
+    if not heads or heads % held.spec.heads:
+        raise CacheError(f"q has {heads} heads, which is not a multiple of the {held.spec.heads} key heads.")
+    if (batch, count, dim) != (held.batch, tokens, held.spec.k.dim):
+        raise CacheError(
+            f"q has the wrong shape: batch {batch}, {count} tokens and head size {dim}, "
+            f"where the keys need {held.batch}, {tokens} and {held.spec.k.dim}."
+        )
+
+
+def validity(valid: object, like: Tensor) -> Tensor | None:
+    if valid is None:
+        return None
+    shape = [like.shape[0], like.shape[2]]
+    if not isinstance(valid, Tensor) or list(valid.shape) != shape:
+        got = list(valid.shape) if isinstance(valid, Tensor) else type(valid).__name__
+        raise CacheError(f"valid must be a tensor of shape [batch, tokens] = {shape}, not {got}.")
+    if valid.is_floating_point():  # an additive mask would mean the opposite
+        raise CacheError(f"valid must have a bool or integer dtype, false for padding, not {valid.dtype}.")
+    if valid.device != like.device:
+        raise CacheError(f"valid is on device {valid.device}, but the tokens are on {like.device}.")
+    return valid.bool()
+
+
+def softmax(q: Tensor, scale: float | None, softcap: float | None, sink_logits: Tensor | None) -> Softmax:
+    if scale is not None and not math.isfinite(scale):
+        raise CacheError(f"scale must be a finite number, not {scale}.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise CacheError(f"softcap must be a positive number, or None for no cap, not {softcap}.")
+    if sink_logits is not None:
+        if not isinstance(sink_logits, Tensor) or sink_logits.shape != q.shape[1:2] or sink_logits.device != q.device:
+            raise CacheError(f"sink_logits must be a tensor of shape [{q.shape[1]}], one for each query head, on {q.device}.")
+        sink_logits = sink_logits.contiguous()
+    return Softmax(
+        q.shape[3] ** -0.5 if scale is None else float(scale), None if softcap is None else float(softcap), sink_logits
+    )
+
+
+def mismatch(held: "Held", wanted: "Held") -> str:
+    def facts(x: "Held") -> dict[str, Any]:
+        sizes = {"batch size": x.batch, "head count": x.spec.heads, "key head size": x.spec.k.dim}
+        return sizes | {"value head size": x.spec.v.dim, "dtype": x.dtype, "device": x.device}
+
+    old, new = facts(held), facts(wanted)
+    name = next(name for name in old if old[name] != new[name])
+    return f"The cache holds tokens with {name} {old[name]}, but these have {name} {new[name]}. reset() it, or use a new one."
+
+
+def crop_count(tokens: int, lengths: Sequence[int]) -> list[int]:
+    """How many tokens `crop(tokens)` drops from each row."""
+    try:
+        count = -operator.index(tokens)
+    except TypeError:
+        count = -1
+    if count < 0:
+        raise CacheError(f"crop takes minus the number of tokens to drop, such as crop(-3), not {tokens!r}.")
+    if count > max(lengths, default=0):
+        raise CacheError(f"Cannot drop {count} tokens: the cache has seen {max(lengths, default=0)}.")
+    return [count] * len(lengths)
+
+
+def row_indices(rows: Tensor | Sequence[int], batch: int) -> Tensor:
+    """Checked on the host: a bad index on a GPU would end the process's use of it."""
+    indices = torch.as_tensor(rows)
+    if indices.ndim != 1 or not len(indices) or indices.dtype not in (torch.int32, torch.int64):
+        raise CacheError(f"rows must be a list of at least one row index, not {rows!r}.")
+    for row in indices.tolist():
+        if not 0 <= row < batch:
+            raise CacheError(f"Row {row} does not exist in a batch of {batch}.")
+    return indices

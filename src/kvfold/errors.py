@@ -1,0 +1,11 @@
+"""The one exception that kvfold raises when it refuses something."""
+
+
+class CacheError(ValueError):
+    """A refusal. The message names the value and the way out, and the cache is as it was."""
+
+
+def require_int(name: str, value: object, least: int) -> None:
+    """Refuse a setting that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise CacheError(f"{name} must be a whole number of at least {least}, not {value!r}.")

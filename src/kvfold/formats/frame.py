@@ -1,0 +1,51 @@
+"""The constants of the packing frame: fixed random signs, and what RoPE does to each channel."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..errors import CacheError
+from ..ops.state import GAIN, KEEPS_MEAN, PARTNER, SIGN
+
+# Radians a token. A faster channel turns away from the mean measured on a prompt, so it keeps none.
+SLOW = 1 / 4000
+_SIGN_BITS = int.from_bytes(hashlib.sha256(b"kvfold").digest(), "little")
+
+
+@dataclass(frozen=True, init=False)
+class Rotary:
+    """A model's RoPE. With it, statistics from a short prompt stay good for a long answer.
+
+    `frequencies` is in radians a token, one for each pair of the leading channels (`inv_freq` in
+    transformers). Channel i pairs with i + len(frequencies), or with its neighbour if `interleaved`.
+    """
+
+    frequencies: tuple[float, ...]
+    interleaved: bool
+
+    def __init__(self, frequencies: Iterable[float] | Tensor, interleaved: bool = False) -> None:
+        values = frequencies.tolist() if isinstance(frequencies, Tensor) else frequencies
+        object.__setattr__(self, "frequencies", tuple(map(float, values)))
+        object.__setattr__(self, "interleaved", interleaved)
+
+
+@lru_cache(maxsize=64)
+def neutral_frame(key_dim: int, value_dim: int, rotary: Rotary | None, device: torch.device) -> Tensor:
+    """[6, widest dim]: the frame of a head before anything is measured. Callers copy it."""
+    width = max(key_dim, value_dim)
+    frame = torch.zeros(6, width, dtype=torch.float32, device="cpu")
+    frame[SIGN] = frame[GAIN] = frame.new_tensor([1 - 2 * (_SIGN_BITS >> i & 1) for i in range(width)])
+    frame[PARTNER], frame[KEEPS_MEAN] = frame.new_tensor(range(width)), 1
+    if rotary is not None:
+        pairs = len(rotary.frequencies)
+        if 2 * pairs > key_dim:
+            raise CacheError(f"rotary has {pairs} frequencies, but keys of size {key_dim} have {key_dim // 2} pairs.")
+        for i, frequency in enumerate(rotary.frequencies):
+            a, b = (2 * i, 2 * i + 1) if rotary.interleaved else (i, i + pairs)
+            frame[PARTNER, a], frame[PARTNER, b] = b, a
+            frame[KEEPS_MEAN, a] = frame[KEEPS_MEAN, b] = abs(frequency) < SLOW
+    return frame.to(device)

@@ -1,0 +1,97 @@
+"""The attention function. It serves our caches, and hands any other call to the one that it replaced."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .. import compiled
+from ..errors import CacheError
+from .layer import Handle
+from .masks import PREFIX, LazyMask, make_mask
+
+# Arguments that we honour, that repeat the mask, or that pass through on their way elsewhere.
+_KNOWN = frozenset({
+    "scaling", "softcap", "s_aux", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict",
+    "output_hidden_states", "output_router_logits", "logits_to_keep", "num_items_in_batch", "labels",
+})  # fmt: skip
+
+
+@cache
+def register(previous: str) -> str:
+    """The name of our attention implementation over `previous`."""
+
+    def attention(module: nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
+        if isinstance(key, Handle):
+            return _attend(previous, module, query, key, attention_mask, options)
+        return _delegate(previous, module, query, key, value, attention_mask, options)
+
+    def mask(**arguments: Any) -> Any:
+        return make_mask(previous, arguments)
+
+    # In capitals, because transformers looks for "sdpa" and "flash" anywhere in a name.
+    name = PREFIX + re.sub(r"\W", "_", previous).upper()
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, mask)
+    return name
+
+
+def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: Any, options: dict[str, Any]) -> Any:
+    entry, k, v = handle.entry, handle.k, handle.v
+    handle.uses -= 1
+    if handle.uses < 0:
+        raise CacheError("The model attends one layer's keys more often than its config says; kvfold cannot follow it.")
+    keep, device = handle.uses == 0, q.device
+    q = q.to(k.device, k.dtype if torch.is_autocast_enabled(device.type) else None)
+    padding = mask.padding if isinstance(mask, LazyMask) else None
+    scale, softcap, sink_logits = options.get("scaling"), options.get("softcap"), options.get("s_aux")
+
+    argument = _unknown_argument(options)
+    if argument is None and _is_plain(mask, handle):
+        out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, keep)
+        return out.transpose(1, 2).to(device).contiguous(), None
+
+    reason = f"the attention argument {argument}" if argument else "a mask that is not plainly causal"
+    keys, values = entry.decoded(q, k, v, padding, keep, reason)
+    # Only the model's eager attention is sure to honour everything: SDPA drops softcap, for one.
+    is_simple = argument is None and softcap is None and sink_logits is None and previous == "sdpa"
+    if isinstance(mask, Tensor) and mask.dtype == torch.bool and not is_simple:
+        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+    return _delegate("sdpa" if is_simple else "eager", module, q.to(device), keys.to(device), values.to(device), mask, options)
+
+
+def _unknown_argument(options: dict[str, Any]) -> str | None:
+    for name, value in options.items():
+        is_idle = value is None or (isinstance(value, bool | int | float) and bool(value) == (name == "is_causal"))
+        if name not in _KNOWN and not is_idle:
+            return name
+    return None
+
+
+def _is_plain(mask: Any, handle: Handle) -> bool:
+    entry = handle.entry
+    return isinstance(mask, LazyMask) and mask.is_causal and mask.window == entry.window and not entry.is_chunked
+
+
+def _delegate(
+    implementation: str, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+) -> Any:
+    if isinstance(mask, LazyMask):
+        mask = mask.build(implementation)
+        mask = mask.to(q.device) if isinstance(mask, Tensor) else mask
+    attention = _eager(type(module)) if implementation == "eager" else ALL_ATTENTION_FUNCTIONS[implementation]
+    return attention(module, q, k, v, mask, **options)
+
+
+def _eager(attention_class: type[nn.Module]) -> Callable[..., Any]:
+    """Each model's file has its own, and none is registered."""
+    for base in attention_class.__mro__:
+        if function := getattr(inspect.getmodule(base), "eager_attention_forward", None):
+            return function  # type: ignore[no-any-return]
+    raise CacheError(f"{attention_class.__name__} has no eager_attention_forward for kvfold to hand this call to.")

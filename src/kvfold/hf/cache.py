@@ -1,0 +1,163 @@
+"""The cache that `for_model` returns."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import Cache as TransformersCache
+
+from .. import checks, compiled, ops
+from ..cache import Cache
+from . import stock
+from .columns import Columns
+from .layer import ModelLayer
+
+
+@torch.library.custom_op("kvfold::columns", mutates_args=["ticket"], tags=(torch.Tag.cudagraph_unsafe,))
+def _count_columns(ticket: Tensor) -> Tensor:
+    return ticket.new_tensor(compiled.owner_of(ticket).get_seq_length())
+
+
+_count_columns.register_fake(torch.empty_like)
+
+
+class ModelCache(TransformersCache):
+    """A transformers cache whose attention layers are `KVLayer`s. Recurrent layers keep their stock state.
+
+    `captures` and `replays` count what `kvfold.generate` did with CUDA graphs.
+    """
+
+    def __init__(self, layers: list[Any], columns: Columns, config: Any) -> None:
+        super().__init__(layers=layers)
+        self._columns, self._config, self._core = columns, config, Cache(columns.layers)
+        self._first = next(layer for layer in layers if isinstance(layer, ModelLayer))
+        self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if not isinstance(x, ModelLayer)}
+        self._graph: Any = None
+        self._seen_on_device: Tensor | None = None
+        self._rehearsing = False
+        self.captures = self.replays = 0
+
+    def __repr__(self) -> str:
+        return f"ModelCache({len(self._core)} layers, {self._core[0].format.name}, {self._columns.seen} columns)"
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
+        """Decoded keys and values by column, a layer at a time."""
+        return ((getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """All memory held, recurrent state and the record of padding included."""
+        others = [x for layer in self._stock for x in stock.tensors(layer).values()]
+        mask = self._columns.mask
+        return self._core.nbytes + sum(x.nbytes for x in others) + (0 if mask is None else mask.nbytes)
+
+    @property
+    def backend(self) -> str | None:
+        """What ran: `"triton"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
+        return self._core.backend and self._core.backend + ("+delegated" if self._columns.delegated else "")
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """Columns seen, padding included. Where an int would be frozen into a graph, it is a tensor."""
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        layer = layer if isinstance(layer, ModelLayer) else self._first
+        if compiled.is_traced():
+            return _count_columns(layer._ticket.number)
+        seen = self._seen_on_device
+        if seen is not None and (self._rehearsing or ops.is_recording(seen.device)):
+            return seen
+        return layer.get_seq_length()
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0 if compiled.is_traced() else self._columns.seen
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._first.get_mask_sizes(query_length)
+
+    def prepare(self, tokens: int = 1) -> bool:
+        """Count the tokens of the next graph replay, and grow or refuse. True if the graph must be captured again."""
+        self._columns.require_whole()
+        self._columns.require_room(tokens)
+        moved = self._core.prepare(tokens)
+        self._publish_length()
+        self._columns.move(tokens)
+        return moved
+
+    def reset(self) -> None:
+        """Forget every token. Preallocated layers keep their memory, and so their CUDA graph."""
+        self._core.reset()
+        self._columns.reset()
+        for index, blank in self._blank.items():
+            self.layers[index] = copy.deepcopy(blank)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-n)` drops the newest n columns, in every layer or in none."""
+        self._columns.require_whole()
+        (count,) = checks.crop_count(tokens_to_remove, [self._columns.seen])
+        stock.require_croppable(self._stock, count)
+        if count:
+            counts = self._columns.real_among_last(count, self._batch)
+            for commit in [layer._plan_crop(counts) for layer in self._core]:
+                commit()
+            self._columns.move(-count)
+        stock.crop(self._stock, count)
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
+        """Row i becomes a copy of old row `rows[i]`."""
+        self._columns.require_whole()
+        if self._columns.seen:
+            indices = checks.row_indices(rows, self._batch)
+            self._core.reorder(indices.cpu())
+            for layer in self._stock:
+                layer.reorder_cache(indices)
+            if (mask := self._columns.mask) is not None:
+                self._columns.mask = mask[indices.to(mask.device)]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.reorder(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        indices = torch.as_tensor(indices)
+        self.reorder(indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self._columns.seen:
+            self.reorder(torch.arange(self._batch).repeat_interleave(repeats))
+
+    def fork(self) -> Self:
+        """An independent copy."""
+        return copy.deepcopy(self)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move to a device, or to the dtype that the model now has."""
+        self._core.to(*args, **kwargs)
+        for layer in self._stock:
+            stock.move(layer, *args, **kwargs)
+        if self._columns.mask is not None:
+            self._columns.mask = self._columns.mask.to(self._core[0]._require_held("to").device)
+        self._graph = self._seen_on_device = None
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self._config)] = self._config  # it is the model's
+        twin = memo[id(self)] = object.__new__(type(self))
+        own = {"_graph": None, "_seen_on_device": None, "captures": 0, "replays": 0}
+        with torch.inference_mode(False):
+            twin.__dict__.update(copy.deepcopy(self.__dict__ | own, memo))
+        return twin
+
+    @property
+    def _stock(self) -> list[Any]:
+        return [self.layers[index] for index in self._blank]
+
+    @property
+    def _batch(self) -> int:
+        return self._core[0]._require_held("This").batch
+
+    def _publish_length(self) -> None:
+        if self._seen_on_device is None:
+            with torch.inference_mode(False):
+                device = self._core[0]._require_held("prepare").device
+                self._seen_on_device = torch.zeros((), dtype=torch.int64, device=device)
+        self._seen_on_device.fill_(self._columns.seen)

@@ -1,0 +1,53 @@
+"""The cache of an encoder-decoder model: ours for self-attention, and exact cross-attention, written once."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
+
+from . import stock
+from .cache import ModelCache
+
+
+class EncoderDecoderModelCache(EncoderDecoderCache):
+    def __init__(self, decoder: ModelCache) -> None:
+        super().__init__(decoder, DynamicCache())
+
+    @property
+    def nbytes(self) -> int:
+        cross = [x for layer in self.cross_attention_cache.layers for x in stock.tensors(layer).values()]
+        return int(self.self_attention_cache.nbytes + sum(x.nbytes for x in cross))
+
+    @property
+    def backend(self) -> str | None:
+        return self.self_attention_cache.backend  # type: ignore[no-any-return]
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]
+
+    def reset(self) -> None:
+        self.self_attention_cache.reset()
+        self.cross_attention_cache = DynamicCache()
+        self.is_updated: dict[int, bool] = {}
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.self_attention_cache.crop(tokens_to_remove)
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
+        self.self_attention_cache.reorder(rows)
+        self.cross_attention_cache.reorder_cache(torch.as_tensor(rows))
+
+    def check_dynamic_cache(self, method: str) -> None:
+        """Our cache has the methods that transformers keeps for its dynamic one."""
+
+    def fork(self) -> Self:
+        return copy.deepcopy(self)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        self.self_attention_cache.to(*args, **kwargs)
+        for layer in self.cross_attention_cache.layers:
+            stock.move(layer, *args, **kwargs)
+        return self

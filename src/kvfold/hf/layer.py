@@ -1,0 +1,134 @@
+"""A `KVLayer` as a layer of a transformers cache, and the handle that carries it to the attention function."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from .. import compiled, ops
+from ..errors import CacheError
+from ..layer import KVLayer
+from .columns import Columns
+from .masks import OURS, PREFIX
+
+
+class Handle:
+    """What `update` returns in place of keys and values: the layer, and the new tokens."""
+
+    def __init__(self, entry: "ModelLayer", k: Tensor, v: Tensor) -> None:
+        self.entry, self.k, self.v, self.uses = entry, k, v, entry.uses
+
+    def to(self, *args: Any, **kwargs: Any) -> "Handle":
+        """A layer that shares these tokens asks for them on its own device; its queries come here instead."""
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(f".{name}")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse("indexing")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        _refuse(function.__name__)
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise CacheError(
+        f"The model works on its cached keys or values ({operation}) outside kvfold's attention function. If the cache "
+        'was made for another model, call for_model on this one. Otherwise model.set_attn_implementation("eager") '
+        "after for_model makes the cache hand out decoded tensors."
+    )
+
+
+class ModelLayer(CacheLayerMixin):
+    # generate() would otherwise compile the model, unasked.
+    is_compileable = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, columns: Columns, index: int, config: Any, window: int | None, uses: int, is_chunked: bool) -> None:
+        """`window` is the model's own for this layer, and `uses` counts the layers that attend its tokens."""
+        self.columns, self.index, self.layer = columns, index, columns.layers[index]
+        self.config, self.window, self.uses, self.is_chunked = config, window, uses, is_chunked
+        self.is_sliding = window is not None
+        self._ticket = compiled.Ticket(self)
+
+    layer: KVLayer
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.layer._held is not None
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._by_column()[0] if self.is_initialized else None
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._by_column()[1] if self.is_initialized else None
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The first write allocates."""
+
+    def get_seq_length(self) -> int:
+        return self.columns.counts[self.index]
+
+    def get_max_length(self) -> int:
+        return self.columns.max_tokens or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length + (0 if compiled.is_traced() else self.get_seq_length()), OURS
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if key_states.dtype != value_states.dtype and torch.is_autocast_enabled(key_states.device.type):
+            key_states = key_states.to(value_states.dtype)  # RoPE leaves keys in fp32
+        if self.config._attn_implementation.startswith(PREFIX):
+            handle = Handle(self, key_states, value_states)
+            return handle, handle
+        # The model masks its own padding, which is therefore stored like any token.
+        return self.decoded(None, key_states, value_states, None, True, "models that do their own attention")
+
+    def decoded(
+        self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, keep: bool, reason: str
+    ) -> tuple[Tensor, Tensor]:
+        """Keys and values by column, as a full cache would have them, for the model's own attention."""
+        if compiled.is_traced() or ops.is_recording(k.device):
+            raise CacheError(f"kvfold cannot compile or capture {reason}.")
+        if self.layer.layout._shape.window not in (0, self.window):
+            raise CacheError(f"A window of kvfold's own cannot be combined with {reason}. Leave the window out.")
+        valid = self._begin(k, mask)
+        self.columns.delegate(reason)
+        keys, values = k, v
+        if self.get_seq_length():
+            self.layer._accept(k, v, valid)
+            keys, values = (torch.cat(pair, 2) for pair in zip(self._by_column(), (k, v), strict=True))
+        if keep:
+            self.layer._append(k, v, valid, q)
+            self.columns.counts[self.index] += k.shape[2]
+        return keys, values
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
+    ) -> Tensor:  # fmt: skip
+        if ops.is_recording(k.device):  # `prepare` does the counting
+            valid = None if mask is None else mask[:, -k.shape[2] :]
+            return self.layer._attend(q, k, v, valid, scale, softcap, sink_logits, keep)
+        out = self.layer._attend(q, k, v, self._begin(k, mask), scale, softcap, sink_logits, keep)
+        if keep:
+            self.columns.counts[self.index] += k.shape[2]
+        return out
+
+    def _begin(self, k: Tensor, mask: Tensor | None) -> Tensor | None:
+        if self.index == 0:
+            self.columns.begin(k, mask)
+        return None if self.columns.valid is None else self.columns.valid.to(k.device)
+
+    def _by_column(self) -> tuple[Tensor, Tensor]:
+        held = self.layer._require_held("Reading")
+        real = self.columns.real(held.batch, held.device, self.get_seq_length())
+        return self.layer._at(torch.where(real, real.cumsum(1) - 1, -1))

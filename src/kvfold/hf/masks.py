@@ -1,0 +1,35 @@
+"""The mask function. A layer owns causality and windows, so for our caches no mask is built."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+PREFIX = "kvfold_"
+
+
+class _Ours(int):
+    """The mask function never sees the cache, but it sees the offset that the cache reports."""
+
+
+OURS = _Ours(0)
+
+
+class LazyMask:
+    """The arguments of a mask, from which a delegate can still build it."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.padding: Tensor | None = arguments.get("attention_mask")
+        self.window: int | None = arguments.get("local_size")
+        # transformers withdraws this permission whenever it lays anything over a causal mask.
+        self.is_causal: bool = arguments.get("allow_is_causal_skip", False)
+
+    def build(self, implementation: str) -> Any:
+        return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments | {"kv_offset": 0})
+
+
+def make_mask(previous: str, arguments: dict[str, Any]) -> Any:
+    if isinstance(arguments.get("kv_offset"), _Ours) and not arguments.get("allow_is_bidirectional_skip"):
+        return LazyMask(arguments)
+    return ALL_MASK_ATTENTION_FUNCTIONS[previous](**arguments) if previous in ALL_MASK_ATTENTION_FUNCTIONS else None

@@ -1,0 +1,5 @@
+"""Layouts: which slot a token takes, and which tokens a query sees."""
+
+from .contiguous import Growable, Layout, Ring, Static
+
+__all__ = ["Growable", "Layout", "Ring", "Static"]

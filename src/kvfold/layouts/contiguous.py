@@ -1,0 +1,95 @@
+"""The layouts that give each row one run of slots. `ops.addresses` has their arithmetic."""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from ..errors import require_int
+
+
+class Shape(NamedTuple):
+    """All that the layer needs to know of a layout."""
+
+    most: int | None  # slots that a row can come to have
+    window: int = 0  # with a window, a row that fills its slots wraps; without one it is full
+    pinned: int = 0
+    grows: bool = False
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """With `token_major`, storage is [batch, slots, heads, dim]. Results are the same."""
+
+    _: KW_ONLY
+    token_major: bool = False
+
+    @property
+    @abstractmethod
+    def _shape(self) -> Shape: ...
+
+    def _slots_for(self, tokens: int) -> int:
+        """The slots to allocate for a row of `tokens` tokens."""
+        assert self._shape.most is not None
+        return self._shape.most
+
+
+@dataclass(frozen=True)
+class Static(Layout):
+    """`capacity` slots at fixed addresses. One token more is refused."""
+
+    capacity: int
+
+    def __post_init__(self) -> None:
+        require_int("capacity", self.capacity, 1)
+
+    @property
+    def _shape(self) -> Shape:
+        return Shape(self.capacity)
+
+
+@dataclass(frozen=True)
+class Ring(Layout):
+    """A query sees the newest `window` tokens, itself included, and the first `sinks`.
+
+    There are sinks + window + slack slots, at fixed addresses. `slack` is how far a full ring can be cropped.
+    """
+
+    window: int
+    sinks: int = 0
+    slack: int = 64
+
+    def __post_init__(self) -> None:
+        require_int("window", self.window, 1)
+        require_int("sinks", self.sinks, 0)
+        require_int("slack", self.slack, 0)
+
+    @property
+    def _shape(self) -> Shape:
+        return Shape(self.sinks + self.window + self.slack, self.window, self.sinks)
+
+
+@dataclass(frozen=True)
+class Growable(Layout):
+    """Grows as tokens come. With a `window` it stops at that many slots, and slides.
+
+    It doubles while small, then adds at most an eighth, since doubling could waste half of what packing
+    saved. With `doubling` it always doubles.
+    """
+
+    window: int | None = None
+    doubling: bool = False
+
+    def __post_init__(self) -> None:
+        if self.window is not None:
+            require_int("window", self.window, 1)
+
+    @property
+    def _shape(self) -> Shape:
+        return Shape(self.window, self.window or 0, grows=True)
+
+    def _slots_for(self, tokens: int) -> int:
+        if self.doubling or tokens <= 512:
+            slots = 1 << max(tokens - 1, 0).bit_length()
+        else:
+            slots = tokens + max(min(tokens // 8, 512), tokens // 16)
+        return min(slots, self.window or slots)

@@ -1,0 +1,51 @@
+"""The operations on a layer's state, and the choice of the back end that runs them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+
+from ..errors import CacheError
+
+BACKENDS = ("reference", "triton")
+
+
+@cache
+def choose(requested: str | None, device: torch.device) -> str:
+    """The back end for a device. One that cannot run is refused, never replaced."""
+    name = requested or ("triton" if device.type == "cuda" else "reference")
+    if name == "triton":
+        way_out = 'Pass backend="reference" to use plain PyTorch.'
+        if find_spec("triton") is None:
+            raise CacheError(f"The GPU kernels need Triton, which is not installed. {way_out}")
+        if device.type != "cuda" and not load(name).INTERPRETED:
+            raise CacheError(f"The Triton kernels need a CUDA device, not {device}. {way_out}")
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+            gpu = torch.cuda.get_device_name(device)
+            raise CacheError(f"The Triton kernels need an NVIDIA GPU from Ampere on, not {gpu}. {way_out}")
+    return name
+
+
+@cache
+def load(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")
+
+
+def is_recording(device: torch.device) -> bool:
+    """True while a CUDA graph is captured or a program is exported: the host's counts do not apply."""
+    return torch.compiler.is_exporting() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, and autocast would round the fp32 arithmetic."""
+    with ExitStack() as stack:
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            stack.enter_context(torch.cuda.device(device))
+        if device.type != "meta" and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield

@@ -1,0 +1,83 @@
+"""Vector <-> bytes. A vector reads back as code * scale + offset."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..state import AFFINE, EXACT, FP8, Coding
+
+TINY = 2.0**-126
+FP8_MAX = 448.0
+
+Packed = tuple[Tensor, Tensor | None, Tensor | None]  # codes, scales, zero points
+
+
+def fields(coding: Coding, dtype: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
+    """Width and dtype of each tensor that `encode` returns."""
+    if coding.kind == EXACT:
+        return {"codes": (coding.dim, dtype)}
+    if coding.kind == AFFINE:
+        return {"codes": (2 * coding.words, torch.int8), "scales": (1, torch.float32), "zeros": (1, torch.int8)}
+    # bf16 scales cover the range of every input dtype, which fp16 would not.
+    scales = (1, torch.float32) if coding.kind == FP8 else (2, torch.bfloat16)
+    return {"codes": (2 * coding.words, torch.uint8), "scales": scales}
+
+
+def encode(x: Tensor, coding: Coding) -> Packed:
+    """Pack fp32 vectors. One that holds a NaN or an infinity gets a NaN scale."""
+    poison = (x - x).sum(-1, keepdim=True)
+    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    x = pad(x, (0, coding.words * 16 // coding.bits - coding.dim))
+    if coding.kind == FP8:
+        scale = _divide(torch.maximum(high, -low), FP8_MAX).clamp(min=TINY)
+        codes = (x / scale).clamp(-FP8_MAX, FP8_MAX).nan_to_num().to(torch.float8_e4m3fn)
+        return codes.view(torch.uint8), scale + poison, None
+    if coding.kind == AFFINE:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = _divide(high - low, 255).clamp(min=2.0**-23)
+        zero = torch.where(low / scale + high / scale > 1, -128 - low / scale, 127 - high / scale)
+        zero = zero.clamp(-128, 127).round()
+        codes = (x * (1 / scale) + zero).round().clamp(-128, 127)
+        return codes.to(torch.int8), scale + poison, zero.to(torch.int8)
+    top = 2**coding.bits - 1
+    # The grid is rounded outward first, so that 16-bit scales clip nothing.
+    low = _to_bf16_grid(low, away=low < 0)
+    scale = _divide(high - low, top).clamp(min=TINY)
+    scale = _to_bf16_grid(scale, away=scale > 0)
+    codes = ((x - low) / scale).round().clamp(0, top).to(torch.uint8)
+    planes = codes.unflatten(-1, (-1, 8 // coding.bits)).unbind(-1)
+    packed = planes[0]
+    for index, plane in enumerate(planes[1:], 1):
+        packed = packed | (plane << index * coding.bits)
+    return packed, torch.cat([scale + poison, low], -1).bfloat16(), None
+
+
+def decode(packed: Packed, coding: Coding) -> Tensor:
+    """Unpack to fp32."""
+    codes, scales, zeros = packed
+    if scales is None:
+        return codes.float()
+    if zeros is not None:
+        return (codes[..., : coding.dim].float() - zeros.float()) * scales
+    if coding.kind == FP8:
+        return _fp8_values(codes[..., : coding.dim]) * (scales * 256)
+    if coding.bits < 8:
+        top = 2**coding.bits - 1
+        codes = torch.stack([(codes >> shift) & top for shift in range(0, 8, coding.bits)], -1).flatten(-2)
+    scales = scales.float()
+    return codes[..., : coding.dim].float().mul_(scales[..., :1]).add_(scales[..., 1:])
+
+
+def _fp8_values(codes: Tensor) -> Tensor:
+    """e4m3 / 256, by moving its bits into an fp16: this needs no fp8 support from the device."""
+    bits = codes.view(torch.int8).to(torch.int16) << 7
+    return (bits & ~0x4000).view(torch.float16).float()
+
+
+def _divide(x: Tensor, number: float) -> Tensor:
+    """On a GPU, x / number multiplies by the reciprocal, and the bytes would depend on the device."""
+    return x / torch.full_like(x, number)
+
+
+def _to_bf16_grid(x: Tensor, away: Tensor) -> Tensor:
+    return ((x.view(torch.int32) + away * 0xFFFF).int() & ~0xFFFF).view(torch.float32)

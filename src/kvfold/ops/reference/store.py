@@ -1,0 +1,87 @@
+"""Pack a chunk and put it in its slots."""
+
+import torch
+from torch import Tensor
+
+from ..addresses import chunk_positions, exact_floor, position_in, slot_of
+from ..state import EXACT, GAIN, MEAN, NO_LIMIT, QUERY_POWER, Bounds, Chunk, Coding, Side, Spec, State
+from . import codecs, frame
+from .scatter import scatter
+
+# Tokens packed at once, which bounds the fp32 copies.
+BLOCK = 4096
+
+
+def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
+    """Append the chunk's real tokens. A row that would pass the limit is left as it is."""
+    q, k, v = (None if x is None else x.detach() for x in chunk[:3])
+    assert k is not None and v is not None
+    tokens = k.shape[2]
+    counts = torch.full_like(state.lengths, tokens) if chunk.counts is None else chunk.counts[:, None].int()
+    counts = torch.where(counts <= bounds.limit - state.lengths, counts, 0)
+    positions, ends = chunk_positions(state.lengths, tokens, counts[:, 0]), state.lengths + counts
+    if spec.calibrated and bounds.shortest <= spec.sinks + spec.recent:
+        _add_queries(state, spec, q, positions)
+        if bounds.longest == NO_LIMIT or bounds.longest + tokens > spec.sinks + spec.recent:
+            _calibrate(state, spec, k, positions, ends)
+    for side, coding, x in ((state.k, spec.k, k), (state.v, spec.v, v)):
+        _pack(state, spec, side, coding, x, positions, ends)
+        if side.exact is not None:
+            scatter([side.exact], [x], _slots(positions, ends, spec.sinks, spec.sinks + spec.recent))
+    state.counters.add_(torch.nn.functional.pad(counts, (0, 2))[:, None])
+
+
+def _slots(positions: Tensor, ends: Tensor, pinned: int, slots: int) -> Tensor:
+    """Where each token goes; -1 for padding, and for a token that its own chunk would overwrite."""
+    kept = (positions >= 0) & ((positions < pinned) | (positions >= ends - (slots - pinned)))
+    return torch.where(kept, slot_of(positions, pinned, slots), -1)
+
+
+def _pack(
+    state: State, spec: Spec, side: Side, coding: Coding, x: Tensor, positions: Tensor, ends: Tensor
+) -> None:
+    slots = _slots(positions, ends, spec.pinned, state.capacity)
+    if coding.kind == EXACT:
+        scatter([side.codes], [x], slots)
+        return
+    targets = [t for t in side[:3] if t is not None]
+    for block, where in _blocks(x, slots):
+        packed = codecs.encode(frame.enter(block.float(), state.frame, coding, side is state.k), coding)
+        scatter(targets, [t for t in packed if t is not None], where)
+
+
+def _add_queries(state: State, spec: Spec, q: Tensor | None, positions: Tensor) -> None:
+    """Sum the squares of each query channel, in rows that are still wholly exact."""
+    assert state.frame is not None
+    stored = state.frame[:, :, QUERY_POWER, : spec.k.dim]
+    power = torch.where(state.lengths[:, :, None] > spec.sinks, stored, 0)
+    if q is not None:
+        real = (exact_floor(state, spec) == spec.sinks) & (positions >= spec.sinks)
+        for block, counted in _blocks(q, real):
+            squares = torch.where(counted[:, None, :, None], block.float(), 0).square().sum(2)
+            power = power + squares.unflatten(1, (spec.heads, -1)).sum(2)
+    stored.copy_(power)
+
+
+def _calibrate(state: State, spec: Spec, k: Tensor, positions: Tensor, ends: Tensor) -> None:
+    """Fix the frame of the rows that stop being wholly exact with this chunk."""
+    assert state.frame is not None
+    slots = spec.sinks + spec.recent
+    closes = (exact_floor(state, spec) == spec.sinks) & (ends > slots)
+    held = position_in(torch.arange(slots, device=k.device), state.lengths, spec.sinks, slots)
+    held = torch.where(closes & (held >= spec.sinks), held, -1)
+    blocks = _blocks(k, positions >= spec.sinks)
+    if state.k.exact is not None:
+        blocks.append((state.k.exact, held >= 0))
+    stats = state.frame[..., : spec.k.dim]
+    for row, value in zip((MEAN, GAIN), frame.measure(blocks, stats), strict=True):
+        stats[:, :, row] = torch.where(closes[:, :, None], value, stats[:, :, row])
+    # The codes of these keys were made before there was a frame, and have never been read.
+    if state.k.exact is not None:
+        _pack(state, spec, state.k, spec.k, state.k.exact, held, state.lengths)
+
+
+def _blocks(x: Tensor, per_token: Tensor) -> list[tuple[Tensor, Tensor]]:
+    if torch.compiler.is_exporting():  # the number of blocks would fix the length
+        return [(x, per_token)]
+    return list(zip(x.split(BLOCK, 2), per_token.split(BLOCK, 1), strict=True))

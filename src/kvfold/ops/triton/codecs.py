@@ -1,0 +1,165 @@
+"""Vector <-> bytes inside a kernel; see `ops.reference.codecs`.
+
+Codes are read as 16-bit words. The n-th code of every word forms a *plane*, so a 4-bit vector is four
+planes. A masked code is already an fp16 number, a subnormal one, and tensor cores take those at full
+speed: unpacking is one AND for two codes, with no conversion.
+"""
+
+import triton
+import triton.language as tl
+
+from .common import AFFINE, EXACT, FP8, INTERPRETED, UNIFORM, T, padded
+
+TINY = tl.constexpr(2.0**-126)
+# Adding this to a small fp32 number, and taking it away again, rounds half to even.
+ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.constexpr_function
+def planes_of(bits: int) -> int:
+    return 16 // bits if bits else 1
+
+
+@triton.constexpr_function
+def words_of(dim: int, bits: int) -> int:
+    return -(-dim * bits // 16) if bits else dim
+
+
+@triton.constexpr_function
+def plane_unit(kind: int, bits: int, plane: int) -> float:
+    """A plane's fp16 numbers times this are its codes."""
+    return {EXACT.value: 1.0, FP8.value: 2.0**8}.get(kind, 2.0 ** (24 - plane * bits % 8))
+
+
+@triton.constexpr_function
+def _plane_ptx(kind: int, bits: int, plane: int) -> str:
+    """`plane_of` for two words in one register. LLVM would handle the halves apart."""
+    if kind == FP8.value:
+        top = "mov.b32 t, $1;" if plane else "shl.b32 t, $1, 8;"
+        body = "shr.u32 u, t, 1; and.b32 u, u, 0x3f803f80; lop3.b32 $0, u, t, 0x80008000, 0xf8;"
+        return "{ .reg .b32 t, u; " + top + body + " }"
+    if bits == 8:
+        return f"prmt.b32 $0, $1, 0, {0x4341 if plane else 0x4240};"
+    mask = ((1 << bits) - 1 << plane * bits % 8) * 0x10001
+    return "{ .reg .b32 t; " + f"shr.u32 t, $1, {plane * bits // 8 * 8}; and.b32 $0, t, {mask};" + " }"
+
+
+@triton.jit
+def plane_of(words: T, PLANE: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> T:
+    """One plane of `load_words`, as fp16 in units of `plane_unit`; exact vectors as they are."""
+    if KIND == EXACT:
+        return words
+    elif PTX and not INTERPRETED:
+        return tl.inline_asm_elementwise(_plane_ptx(KIND, BITS, PLANE), "=r,r", [words], tl.float16, True, 2)
+    else:
+        byte = (words.to(tl.int32) >> (PLANE * BITS // 8 * 8)) & 0xFF
+        if KIND == FP8:
+            bits = ((byte & 0x7F) << 7) | ((byte & 0x80) << 8)
+        else:
+            bits = byte & (((1 << BITS) - 1) << (PLANE * BITS % 8))
+        return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def load_words(
+    side: T, first: T, offsets: T, mask: T,
+    KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> T:  # fmt: skip
+    """[tokens, padded words] of the records `first + offsets`.
+
+    Transposing after the load would send every plane through shared memory again.
+    """
+    count: tl.constexpr = words_of(DIM, BITS)
+    across: tl.constexpr = 0 if TRANSPOSED else 1
+    columns = tl.expand_dims(tl.arange(0, padded(count)), 1 - across)
+    offsets, mask = tl.expand_dims(offsets, across), tl.expand_dims(mask, across)
+    if count < padded(count):
+        mask = mask & (columns < count)
+    codes = side.codes if KIND == EXACT else side.codes.to(tl.pointer_type(tl.int16))
+    words = tl.load(codes + first * count + (offsets * count + columns), mask, 0.0)
+    if KIND == AFFINE:
+        words = words ^ -0x7F80  # signed bytes to unsigned; `load_scales` makes up for it
+    return words
+
+
+@triton.jit
+def load_scales(side: T, first: T, offsets: T, mask: T, KIND: tl.constexpr) -> T:
+    """The fp32 scale and offset of each record."""
+    if KIND == UNIFORM:
+        pair = tl.load(side.scales.to(tl.pointer_type(tl.int32)) + first + offsets, mask, 0)
+        scale, offset = (pair << 16).to(tl.float32, bitcast=True), (pair & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        scale = tl.load(side.scales + first + offsets, mask, 0.0)
+        if KIND == AFFINE:
+            offset = -scale * (tl.load(side.zeros + first + offsets, mask, 0).to(tl.float32) + 128.0)
+        else:
+            offset = tl.zeros_like(scale)
+    return scale, offset
+
+
+@triton.jit
+def decode(side: T, records: T, mask: T, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr) -> T:
+    """fp32 [tokens, padded dim], zero past the last channel."""
+    words = load_words(side, 0, records, mask, KIND, BITS, DIM, False)
+    if KIND == EXACT:
+        return words.to(tl.float32)
+    else:
+        planes: tl.constexpr = planes_of(BITS)
+        codes = tl.zeros((words.shape[0], words.shape[1], planes), tl.float32)
+        for plane in tl.static_range(planes):
+            x = plane_of(words, plane, KIND, BITS, False).to(tl.float32) * plane_unit(KIND, BITS, plane)
+            codes = tl.where(tl.arange(0, planes)[None, None, :] == plane, x[:, :, None], codes)
+        scale, offset = load_scales(side, 0, records, mask, KIND)
+        x = tl.reshape(codes, (words.shape[0], words.shape[1] * planes)) * scale[:, None] + offset[:, None]
+        return tl.where(tl.arange(0, x.shape[1])[None, :] < DIM, x, 0.0)
+
+
+@triton.jit
+def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr) -> None:
+    """Pack fp32 [tokens, padded dim] into the records."""
+    real = tl.arange(0, x.shape[1])[None, :] < DIM
+    poison = tl.sum(x * 0.0, 1)
+    low, high = tl.min(tl.where(real, x, float("inf")), 1), tl.max(tl.where(real, x, -float("inf")), 1)
+    if KIND == FP8:
+        scale = tl.maximum(tl.div_rn(tl.maximum(high, -low), 448.0), TINY)
+        codes = _fp8_bits(tl.div_rn(x, scale[:, None]))
+        tl.store(side.scales + records, scale + poison, mask)
+    elif KIND == AFFINE:
+        low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
+        scale = tl.maximum(tl.div_rn(high - low, 255.0), 2.0**-23)
+        low, high = tl.div_rn(low, scale), tl.div_rn(high, scale)
+        zero = _round(tl.where(low + high > 1.0, -128.0 - low, 127.0 - high), -128.0, 127.0)
+        inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        codes = _round(x * inverse[:, None] + zero[:, None].to(tl.float32), -128.0, 127.0) & 0xFF
+        tl.store(side.scales + records, scale + poison, mask)
+        tl.store(side.zeros + records, zero.to(tl.int8), mask)
+    else:
+        top: tl.constexpr = (1 << BITS) - 1.0
+        low_bits = (low.to(tl.int32, bitcast=True) + tl.where(low < 0, 0xFFFF, 0)) & -0x10000
+        low = low_bits.to(tl.float32, bitcast=True)
+        scale_bits = (tl.maximum(tl.div_rn(high - low, top), TINY).to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
+        codes = _round(tl.div_rn(x - low[:, None], scale_bits.to(tl.float32, bitcast=True)[:, None]), 0.0, top)
+        pair = low_bits | tl.where(poison == 0, scale_bits >> 16, 0x7FC0)
+        tl.store(side.scales.to(tl.pointer_type(tl.int32)) + records, pair, mask)
+    planes: tl.constexpr = planes_of(BITS)
+    count: tl.constexpr = words_of(DIM, BITS)
+    codes = tl.reshape(codes, (x.shape[0], x.shape[1] // planes, planes))
+    words = tl.sum(codes << (tl.arange(0, planes) * BITS)[None, None, :], 2)
+    columns = tl.arange(0, words.shape[1])[None, :]
+    pointers = side.codes.to(tl.pointer_type(tl.int16)) + records[:, None] * count + columns
+    tl.store(pointers, words.to(tl.int16), mask[:, None] & (columns < count))
+
+
+@triton.jit
+def _round(x: T, low: T, high: T) -> T:
+    return ((tl.minimum(tl.maximum(x, low), high) + ROUNDER) - ROUNDER).to(tl.int32)
+
+
+@triton.jit
+def _fp8_bits(x: T) -> T:
+    """Round to e4m3 with integer arithmetic: sm_80 has no instruction for it."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return tl.where(size < 2.0**-6, _round(size * 512.0, 0.0, 8.0), normal) | sign

@@ -1,0 +1,60 @@
+"""The packing frame inside a kernel; see `ops.reference.frame`."""
+
+import triton
+import triton.language as tl
+
+from .. import state as names
+from .common import T
+
+MEAN, GAIN, QUERY_POWER = map(tl.constexpr, (names.MEAN, names.GAIN, names.QUERY_POWER))
+SIGN, PARTNER, KEEPS_MEAN = map(tl.constexpr, (names.SIGN, names.PARTNER, names.KEEPS_MEAN))
+
+
+@triton.jit
+def frame_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr) -> T:
+    width: tl.constexpr = SPEC.k.dim if SPEC.k.dim > SPEC.v.dim else SPEC.v.dim
+    return state.frame + (head.to(tl.int64) * 6 + ROW) * width
+
+
+@triton.jit
+def load_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr, WIDTH: tl.constexpr) -> T:
+    """[1, WIDTH], neutral past the last channel."""
+    channels = tl.arange(0, WIDTH)[None, :]
+    dim: tl.constexpr = SPEC.v.dim if ROW == SIGN else SPEC.k.dim
+    return tl.load(frame_row(state, head, ROW, SPEC) + channels, channels < dim, 1.0 if ROW == GAIN else 0.0)
+
+
+@triton.jit
+def rotate(x: T, BLOCK: tl.constexpr) -> T:
+    """The Hadamard transform of each block of channels, by butterflies: it needs no matrix in memory."""
+    rows: tl.constexpr = x.shape[0]
+    width: tl.constexpr = x.shape[1]
+    for stage in tl.static_range(8):
+        if (1 << stage) < BLOCK:
+            pairs = tl.reshape(x, (rows * width >> (stage + 1), 2, 1 << stage))
+            total = tl.sum(pairs, 1, keep_dims=True)
+            is_second = tl.arange(0, 2)[None, :, None] == 1
+            x = tl.reshape(tl.where(is_second, total - 2.0 * pairs, total), (rows, width))
+    return x * (BLOCK**-0.5)
+
+
+@triton.jit
+def enter(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> T:
+    if SPEC.calibrated:
+        if IS_KEY:
+            x -= load_row(state, head, MEAN, SPEC, x.shape[1])
+            x = rotate(x / load_row(state, head, GAIN, SPEC, x.shape[1]), SPEC.k.block)
+        else:
+            x = rotate(x * load_row(state, head, SIGN, SPEC, x.shape[1]), SPEC.v.block)
+    return x
+
+
+@triton.jit
+def leave(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> T:
+    if SPEC.calibrated:
+        if IS_KEY:
+            x = rotate(x, SPEC.k.block) * load_row(state, head, GAIN, SPEC, x.shape[1])
+            x += load_row(state, head, MEAN, SPEC, x.shape[1])
+        else:
+            x = rotate(x, SPEC.v.block) * load_row(state, head, SIGN, SPEC, x.shape[1])
+    return x

@@ -1,0 +1,45 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreter():
+    """Triton's interpreter patches its whole language again at each call of a helper. Once is enough."""
+    if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        call, called = InterpretedFunction.__call__, set()
+
+        def call_quickly(self, *args, **kwargs):
+            if self in called:
+                return self.rewrite()(*args, **kwargs)
+            called.add(self)
+            return call(self, *args, **kwargs)
+
+        InterpretedFunction.__call__ = call_quickly
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param

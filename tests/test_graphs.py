@@ -1,0 +1,142 @@
+"""CUDA graphs, of one layer and of a whole model."""
+
+import functools
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import kvfold
+from kvfold import CacheError, Growable, KVLayer, Ring, Static
+from models import MIXED, assert_same_run, prompt, run, tiny
+from oracle import assert_unchanged, needs_gpu, snapshot, tokens
+
+pytestmark = needs_gpu
+BF16 = torch.bfloat16
+
+
+def capture(layer, batch):
+    """Returns a function that replays one step on new tokens."""
+    inputs = tokens(1, batch, dtype=BF16)
+    layer.fork()(*inputs)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(*inputs)
+
+    def replay(new):
+        for target, x in zip(inputs, new, strict=True):
+            target.copy_(x)
+        graph.replay()
+        return out
+
+    return replay
+
+
+@pytest.mark.parametrize(("format", "layout"), [("int4", Static(256)), ("int4", Ring(8)), ("exact", Static(256))])
+def test_a_graph_survives_reset_reorder_and_crop(format, layout):
+    layer, twin = KVLayer(format, layout), KVLayer(format, layout)
+    layer.allocate(3, 2, 16, dtype=BF16, device="cuda")
+    addresses, replay = [x.data_ptr() for x in layer.buffers()], capture(layer, 3)
+    for change in (lambda x: x.reorder([2, 0, 0]), lambda x: x.crop(-3), lambda x: x.reset(), lambda x: None):
+        for _ in range(75):  # past the point where the statistics are taken
+            new = tokens(1, 3, dtype=BF16)
+            assert not layer.prepare(1)
+            assert torch.equal(replay(new), twin(*new))
+        change(layer), change(twin)
+    assert addresses == [x.data_ptr() for x in layer.buffers()]
+
+
+def test_a_replay_past_the_capacity_writes_nothing():
+    layer = KVLayer("int4", Static(16))
+    layer(*tokens(15, dtype=BF16))
+    replay = capture(layer, 1)
+    replay(tokens(1, dtype=BF16))
+    before = snapshot(layer)
+    assert replay(tokens(1, dtype=BF16)).isfinite().all()
+    assert_unchanged(layer, before)
+    assert layer.lengths == [16]
+    with pytest.raises(CacheError, match=r"16.*18"):
+        layer.prepare(2)
+
+
+def test_a_decode_step_never_waits_for_the_device():
+    layer = KVLayer("int4", Growable())
+    steps = [tokens(1, dtype=BF16) for _ in range(140)]
+    layer(*steps[0])
+    valid = torch.ones(1, 1, dtype=torch.bool, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for index, step in enumerate(steps):
+            layer(*step, valid if index % 2 else None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert layer.lengths == [141]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "options"),
+    [
+        ("llama", {}, {}),
+        ("llama", {}, {"do_sample": True, "top_k": 20}),
+        ("llama", {}, {"num_beams": 3}),
+        ("llama", {}, {"output_hidden_states": True}),
+        ("gemma2", MIXED, {}),
+    ],
+)
+def test_generate_replays_and_recaptures_after_growth(model_type, config, options):
+    model, inputs = tiny(model_type, BF16, **config), prompt(20, 13)
+    runs = []
+    for generate in (model.generate, functools.partial(kvfold.generate, model)):
+        torch.manual_seed(1)
+        cache = kvfold.for_model(model, "int4")
+        runs.append(run(generate, inputs, cache, new=70, **options))
+    assert_same_run(*runs, tolerance=0)
+    assert (cache.backend, cache.captures, cache.replays) == ("triton", 3, 68)  # at 32, 64 and 128 slots
+    assert cache.get_seq_length() == 89
+
+
+def test_a_preallocated_cache_keeps_its_graph_and_its_kernels():
+    from kvfold.ops.triton.split import split_kernel
+
+    model = tiny(dtype=BF16)
+    cache, compiled = kvfold.for_model(model, "int4", max_tokens=256), set()
+    for length in (5, 17, 64):
+        inputs = prompt(length)
+        wanted = run(model.generate, inputs, kvfold.for_model(model, "int4", max_tokens=256), new=100)
+        assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache, new=100), wanted, tolerance=0)
+        cache.reset()
+        compiled.add(len(split_kernel.device_caches[torch.cuda.current_device()][0]))
+    assert (cache.captures, len(compiled)) == (1, 1)
+
+
+def test_a_full_cache_stops_the_replays_and_dropping_it_frees_its_memory():
+    model = tiny(dtype=BF16)
+    cache = kvfold.for_model(model, "int4", max_tokens=16)
+    with pytest.raises(CacheError, match=r"16.*17"):
+        kvfold.generate(model, **prompt(8), past_key_values=cache, max_new_tokens=20)
+    assert cache.get_seq_length() == 16
+    cache.reset()
+    gc.collect()
+    gc.disable()
+    try:
+        kvfold.generate(model, **prompt(8), past_key_values=cache, max_new_tokens=6)
+        codes = weakref.ref(cache.layers[0].layer.key_codes)
+        del cache
+        assert codes() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_cannot_be_captured_says_so_once():
+    model = tiny(dtype=BF16, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    inputs = prompt(9)
+    wanted = run(model.generate, inputs, kvfold.for_model(model, "int4"), do_sample=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            cache = kvfold.for_model(model, "int4")
+            assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, tolerance=0)
+    assert sum("without a CUDA graph" in str(warning.message) for warning in caught) == 1
+    assert cache.replays == 0

@@ -1,0 +1,87 @@
+"""Each Triton kernel against its PyTorch twin, on the same state."""
+
+import pytest
+import torch
+
+import kvfold
+from kvfold import Format, Growable, KVLayer, Ring, Static
+from oracle import DEVICE, FORMATS, assert_close, check_write, cut, relative_error, tokens
+
+pytest.importorskip("triton")
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+# Each line changes several things at once: the interpreter is slow, and a GPU compiles each anew.
+CASES = [
+    ("exact", Static(400), F32, (4, 2), 16, 16, {}),
+    ("exact", Ring(40, sinks=3, slack=5), BF16, (7, 1), 80, 48, {"softcap": 4.0}),
+    ("fp8", Growable(), F16, (2, 2), 96, 96, {"sink_logits": True}),
+    ("fp8", Ring(100, slack=0, token_major=True), F32, (4, 2), 32, 32, {}),
+    ("int8", Growable(window=90), BF16, (4, 1), 72, 72, {"scale": 0.05}),
+    ("int8", Static(400), F32, (2, 1), 33, 7, {"softcap": 30.0, "sink_logits": True}),
+    ("int4", Static(400), BF16, (8, 2), 128, 128, {}),
+    ("int4", Ring(150, sinks=6), F16, (20, 1), 64, 64, {"softcap": 5.0}),
+    ("k8v4", Growable(token_major=True), F16, (4, 2), 256, 128, {}),
+    ("k4v2", Growable(), BF16, (3, 1), 16, 16, {}),
+    (Format("k4v2", sinks=0, recent=0), Ring(9, sinks=2, slack=1), F32, (2, 1), 80, 80, {}),
+    ("plain-int8", Static(400), F16, (4, 2), 64, 64, {}),
+]
+
+
+def twin_of(layer):
+    twin = layer.fork()
+    twin._backend = "reference"
+    return twin
+
+
+@pytest.mark.parametrize(("format", "layout", "dtype", "heads", "dim", "value_dim", "options"), CASES)
+def test_kernels_match_their_twins_and_the_oracle(format, layout, dtype, heads, dim, value_dim, options):
+    if "sink_logits" in options:
+        options = options | {"sink_logits": torch.randn(heads[0]).to(DEVICE)}
+    layer = KVLayer(format, layout, backend="triton")
+    for count, padding in ((66, 30), (1, 0), (3, 0), (200, 0), (1, 1), (1, 0), (5, 2)):
+        q, k, v = tokens(count, 2, heads, dim, value_dim, dtype)
+        valid = torch.arange(count, device=DEVICE) >= torch.tensor([[0], [padding]], device=DEVICE) if padding else None
+        twin = twin_of(layer)
+        assert_close(check_write(layer, q, k, v, valid, **options), twin(q, k, v, valid, **options))
+        assert layer.lengths == twin.lengths
+        # Rounding may tip a few codes to their neighbours.
+        for ours, theirs in zip(layer.read(), twin.read(), strict=True):
+            assert relative_error(ours, theirs) < 0.02
+    for ours, theirs in zip(layer.read(), twin_of(layer).read(), strict=True):
+        assert_close(ours, theirs)
+    assert_close(layer.attend(q[:, :, -1:], **options), twin_of(layer).attend(q[:, :, -1:], **options))
+    assert layer.backend == "triton"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_both_back_ends_write_the_same_bytes(format):
+    """With an odd head size there is no rotation, and with few tokens no statistics, to round differently."""
+    _, k, v = tokens(7, batch=2, dim=33)
+    k[0, 0, 0], k[0, 0, 1], v[1] = 0, 3, v[1] * torch.logspace(-4, 4, 33, device=DEVICE)
+    layers = [KVLayer(Format(format, sinks=0, recent=0), Static(8), backend=name) for name in ("triton", "reference")]
+    for layer in layers:
+        layer.append(k, v)
+    for (name, ours), (_, theirs) in zip(*(layer.named_buffers() for layer in layers), strict=True):
+        assert torch.equal(ours, theirs), name
+
+
+@pytest.mark.parametrize("chunks", [[100], [20] + [1] * 50])
+def test_both_back_ends_measure_the_same_frame(chunks):
+    q, k, v = tokens(sum(chunks), heads=(2, 1), dim=16)
+    k[..., 3], k[..., 7], q[..., 3] = k[..., 3] * 30, k[..., 7] + 200, q[..., 3] / 30
+    rotary = kvfold.Rotary(1e6 ** -(torch.arange(8) / 8))
+    layers = [KVLayer("int4", Static(100), rotary=rotary, backend=name) for name in ("triton", "reference")]
+    for layer in layers:
+        for index, count in enumerate(chunks):
+            layer(*cut((q, k, v), sum(chunks[:index]), sum(chunks[:index]) + count))
+    torch.testing.assert_close(layers[0].frame, layers[1].frame, rtol=1e-4, atol=1e-5)
+    assert relative_error(layers[0].read()[0], layers[1].read()[0]) < 1e-3
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_half_precision_products_follow_the_size_of_the_inputs(size):
+    q, k, v = tokens(150, dtype=BF16)
+    layer = KVLayer("int4", backend="triton")
+    layer.append(k * size, v * size)
+    q = q[:, :, -1:] / size
+    assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 5e-3
