@@ -1,7 +1,10 @@
 """Attention as the textbook has it, in fp64. It shares no code with kvfold."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMATS = ["exact", "fp8", "int8", "int4", "k8v4", "k4v2", "plain-int8"]
@@ -80,3 +83,9 @@ def assert_unchanged(layer, before):
     assert after.keys() == before.keys()
     for name in before:
         assert torch.equal(after[name], before[name]), name
+
+
+def captured():
+    """bf16 q, k and v of 448 tokens from SmolLM2-135M-Instruct (see data/capture.py), and its frequencies."""
+    tensors = load_file(Path(__file__).parent / "data" / "smollm2.safetensors", DEVICE)
+    return [tensors[name] for name in "qkv"], tensors["frequencies"]

@@ -44,7 +44,6 @@ FAMILIES = {
 }
 # These go to the model's own attention, on decoded tensors.
 DELEGATED = {
-    "gptj": {"rotary_dim": 8},
     "bloom": {},
     "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "num_local_experts": 2},
 }

@@ -11,15 +11,15 @@ import torch
 import kvfold
 from kvfold import CacheError, Growable, KVLayer, Ring, Static
 from models import MIXED, assert_same_run, prompt, run, tiny
-from oracle import assert_unchanged, needs_gpu, snapshot, tokens
+from oracle import assert_unchanged, captured, cut, dense, needs_gpu, relative_error, snapshot, tokens
 
 pytestmark = needs_gpu
 BF16 = torch.bfloat16
 
 
-def capture(layer, batch):
+def capture(layer, like):
     """Returns a function that replays one step on new tokens."""
-    inputs = tokens(1, batch, dtype=BF16)
+    inputs = [x.clone() for x in like]
     layer.fork()(*inputs)  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -38,7 +38,7 @@ def capture(layer, batch):
 def test_a_graph_survives_reset_reorder_and_crop(format, layout):
     layer, twin = KVLayer(format, layout), KVLayer(format, layout)
     layer.allocate(3, 2, 16, dtype=BF16, device="cuda")
-    addresses, replay = [x.data_ptr() for x in layer.buffers()], capture(layer, 3)
+    addresses, replay = [x.data_ptr() for x in layer.buffers()], capture(layer, tokens(1, 3, dtype=BF16))
     for change in (lambda x: x.reorder([2, 0, 0]), lambda x: x.crop(-3), lambda x: x.reset(), lambda x: None):
         for _ in range(75):  # past the point where the statistics are taken
             new = tokens(1, 3, dtype=BF16)
@@ -48,10 +48,23 @@ def test_a_graph_survives_reset_reorder_and_crop(format, layout):
     assert addresses == [x.data_ptr() for x in layer.buffers()]
 
 
+@pytest.mark.parametrize(("format", "loss"), [("int8", 0.01), ("int4", 0.1)])
+def test_replays_agree_with_the_reference_on_a_real_model(format, loss):
+    real, frequencies = captured()
+    layer, twin = (KVLayer(format, Static(448), rotary=kvfold.Rotary(frequencies), backend=b) for b in (None, "reference"))
+    layer(*cut(real, 0, 384)), twin(*cut(real, 0, 384))
+    replay = capture(layer, cut(real, 0, 1))
+    ours = torch.cat([replay(cut(real, i, i + 1)).clone() for i in range(384, 448)], 2)
+    theirs = torch.cat([twin(*cut(real, i, i + 1)) for i in range(384, 448)], 2)
+    assert relative_error(ours, theirs) < 4e-3  # one rounding to bf16
+    assert relative_error(ours, dense(*real)[:, :, 384:]) < loss
+    assert layer.backend == "triton"
+
+
 def test_a_replay_past_the_capacity_writes_nothing():
     layer = KVLayer("int4", Static(16))
     layer(*tokens(15, dtype=BF16))
-    replay = capture(layer, 1)
+    replay = capture(layer, tokens(1, dtype=BF16))
     replay(tokens(1, dtype=BF16))
     before = snapshot(layer)
     assert replay(tokens(1, dtype=BF16)).isfinite().all()

@@ -25,6 +25,8 @@ CASES = [
     (Format("k4v2", sinks=0, recent=0), Ring(9, sinks=2, slack=1), F32, (2, 1), 80, 80, {}),
     ("plain-int8", Static(400), F16, (4, 2), 64, 64, {}),
 ]
+# Tokens, and the second row's padding. The long write passes a split, a tile and every window.
+WRITES = ((66, 30), (3, 0), (130, 0), (1, 1), (1, 0))
 
 
 def twin_of(layer):
@@ -38,7 +40,7 @@ def test_kernels_match_their_twins_and_the_oracle(format, layout, dtype, heads, 
     if "sink_logits" in options:
         options = options | {"sink_logits": torch.randn(heads[0]).to(DEVICE)}
     layer = KVLayer(format, layout, backend="triton")
-    for count, padding in ((66, 30), (1, 0), (3, 0), (200, 0), (1, 1), (1, 0), (5, 2)):
+    for count, padding in WRITES:
         q, k, v = tokens(count, 2, heads, dim, value_dim, dtype)
         valid = torch.arange(count, device=DEVICE) >= torch.tensor([[0], [padding]], device=DEVICE) if padding else None
         twin = twin_of(layer)

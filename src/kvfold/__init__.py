@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from .hf import for_model, generate
     from .layer import KVLayer
     from .layouts import Growable, Ring, Static
+    from .loading import load
 
-__all__ = ["Cache", "CacheError", "Format", "Growable", "KVLayer", "Ring", "Rotary", "Static", "for_model", "generate"]
+__all__ = ["Cache", "CacheError", "Format", "Growable", "KVLayer", "Ring", "Rotary", "Static", "for_model", "generate", "load"]
 
 # Names load on first use, so that importing the package, or asking the command for help, needs no torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "hf": ("for_model", "generate"),
     "layer": ("KVLayer",),
     "layouts": ("Growable", "Ring", "Static"),
+    "loading": ("load",),
 }
 
 

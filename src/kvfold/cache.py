@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from . import checks
+from . import checks, saving
 from .errors import CacheError, require_int
 from .layer import KVLayer
 
@@ -70,3 +70,7 @@ class Cache(nn.Module):
     def fork(self) -> Self:
         """An independent copy."""
         return copy.deepcopy(self)
+
+    def save(self, path: saving.File) -> None:
+        """Write the cache to a file, atomically. `kvfold.load(path)` opens it."""
+        saving.write(path, saving.snapshot(list(self)))

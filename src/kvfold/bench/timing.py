@@ -1,5 +1,6 @@
 """Time work on a GPU or a CPU."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ import torch
 Row = dict[str, str | int | float | None]
 # Calls of a timed function at the most, warm-up included, so that callers can leave room for its writes.
 CALLS = 64
+# The relative error allowed in attention over Gaussian tokens: about twice what each format's rounding gives.
+TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08, "k8v4": 0.2, "int4": 0.3, "k4v2": 0.9}
 
 
 def now(device: torch.device) -> float:
@@ -46,7 +49,7 @@ def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) ->
             graph.replay()
         event.record()
     torch.cuda.synchronize(device)
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)) * 1e3 / 4 / len(steps)
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1e3 / 4 / len(steps)
 
 
 def require_close(name: str, actual: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> float:

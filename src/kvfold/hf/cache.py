@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import Cache as TransformersCache
 
-from .. import checks, compiled, ops
+from .. import checks, compiled, ops, saving
 from ..cache import Cache
+from ..errors import CacheError
 from . import stock
 from .columns import Columns
+from .identity import Origin
 from .layer import ModelLayer
 
 
@@ -26,14 +28,16 @@ _count_columns.register_fake(torch.empty_like)
 class ModelCache(TransformersCache):
     """A transformers cache whose attention layers are `KVLayer`s. Recurrent layers keep their stock state.
 
-    `captures` and `replays` count what `kvfold.generate` did with CUDA graphs.
+    `input_ids` are those that a loaded file was saved with. `captures` and `replays` count what `kvfold.generate` did with CUDA graphs.
     """
 
-    def __init__(self, layers: list[Any], columns: Columns, config: Any) -> None:
+    def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: Origin) -> None:
         super().__init__(layers=layers)
         self._columns, self._config, self._core = columns, config, Cache(columns.layers)
         self._first = next(layer for layer in layers if isinstance(layer, ModelLayer))
-        self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if not isinstance(x, ModelLayer)}
+        self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if stock.is_recurrent(x)}
+        self._origin = origin
+        self.input_ids: Tensor | None = None
         self._graph: Any = None
         self._seen_on_device: Tensor | None = None
         self._rehearsing = False
@@ -57,6 +61,12 @@ class ModelCache(TransformersCache):
     def backend(self) -> str | None:
         """What ran: `"triton"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
         return self._core.backend and self._core.backend + ("+delegated" if self._columns.delegated else "")
+
+    @property
+    def attention_mask(self) -> Tensor | None:
+        """The mask of `input_ids`, which `generate()` needs with them in order to go on."""
+        ids = self.input_ids
+        return None if ids is None else self._columns.real(len(ids), ids.device, ids.shape[1]).long()
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """Columns seen, padding included. Where an int would be frozen into a graph, it is a tensor."""
@@ -88,6 +98,7 @@ class ModelCache(TransformersCache):
         """Forget every token. Preallocated layers keep their memory, and so their CUDA graph."""
         self._core.reset()
         self._columns.reset()
+        self.input_ids = None
         for index, blank in self._blank.items():
             self.layers[index] = copy.deepcopy(blank)
 
@@ -101,6 +112,8 @@ class ModelCache(TransformersCache):
             for commit in [layer._plan_crop(counts) for layer in self._core]:
                 commit()
             self._columns.move(-count)
+            if self.input_ids is not None:
+                self.input_ids = self.input_ids[:, : self._columns.seen]
         stock.crop(self._stock, count)
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
@@ -113,6 +126,8 @@ class ModelCache(TransformersCache):
                 layer.reorder_cache(indices)
             if (mask := self._columns.mask) is not None:
                 self._columns.mask = mask[indices.to(mask.device)]
+            if self.input_ids is not None:
+                self.input_ids = self.input_ids[indices.to(self.input_ids.device)]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.reorder(beam_idx)
@@ -129,6 +144,33 @@ class ModelCache(TransformersCache):
         """An independent copy."""
         return copy.deepcopy(self)
 
+    def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
+        """Write the cache to a file, atomically. `input_ids`, such as `generate()` returned, travel with it."""
+        saving.write(path, self._snapshot(input_ids))
+
+    def _snapshot(self, input_ids: Tensor | None) -> saving.Saved:
+        columns = self._columns
+        columns.require_whole()
+        if input_ids is None and self.input_ids is not None and self.input_ids.shape[1] >= columns.seen:
+            input_ids = self.input_ids
+        if input_ids is not None and columns.seen and (input_ids.ndim != 2 or len(input_ids) != self._batch or input_ids.shape[1] < columns.seen):
+            raise CacheError(
+                f"input_ids has shape {list(input_ids.shape)}, but must cover the cache's {self._batch} rows "
+                f"of {columns.seen} tokens."
+            )
+        saved = saving.snapshot(columns.layers)
+        saved.description["model"] = {
+            "facts": self._origin.facts,
+            "dtype": self._origin.dtype,
+            "columns": columns.seen,
+            "max_tokens": columns.max_tokens,
+        }
+        saved.tensors.update({f"weights.{name}": x for name, x in self._origin.weights.items()})
+        saved.tensors.update({name: x for name, x in (("mask", columns.mask), ("input_ids", input_ids)) if x is not None})
+        for index in self._blank:
+            saved.tensors.update({f"recurrent.{index}.{name}": x for name, x in stock.states(self.layers[index]).items()})
+        return saved
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device, or to the dtype that the model now has."""
         self._core.to(*args, **kwargs)
@@ -140,7 +182,7 @@ class ModelCache(TransformersCache):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self._config)] = self._config  # it is the model's
+        memo[id(self._config)], memo[id(self._origin)] = self._config, self._origin  # they are the model's
         twin = memo[id(self)] = object.__new__(type(self))
         own = {"_graph": None, "_seen_on_device": None, "captures": 0, "replays": 0}
         with torch.inference_mode(False):

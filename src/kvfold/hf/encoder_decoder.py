@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
+from .. import saving
 from . import stock
 from .cache import ModelCache
 
@@ -24,6 +25,10 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
     @property
     def backend(self) -> str | None:
         return self.self_attention_cache.backend  # type: ignore[no-any-return]
+
+    @property
+    def input_ids(self) -> Tensor | None:
+        return self.self_attention_cache.input_ids  # type: ignore[no-any-return]
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]
@@ -45,6 +50,17 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
 
     def fork(self) -> Self:
         return copy.deepcopy(self)
+
+    def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
+        saved = self.self_attention_cache._snapshot(input_ids)
+        for index, layer in enumerate(self.cross_attention_cache.layers):
+            saved.tensors.update({f"cross.{index}.keys": layer.keys, f"cross.{index}.values": layer.values})
+        saving.write(path, saved)
+
+    def _restore_cross(self, tensors: dict[str, Tensor]) -> None:
+        for index in range(len(tensors) // 2):
+            self.cross_attention_cache.update(tensors[f"{index}.keys"], tensors[f"{index}.values"], index)
+            self.is_updated[index] = True
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         self.self_attention_cache.to(*args, **kwargs)

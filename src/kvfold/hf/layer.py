@@ -23,6 +23,12 @@ class Handle:
         """A layer that shares these tokens asks for them on its own device; its queries come here instead."""
         return self
 
+    @property
+    def shape(self) -> torch.Size:
+        """That of a full cache's keys, from which some models size a position bias."""
+        batch, heads, tokens, dim = self.k.shape
+        return torch.Size((batch, heads, self.entry.get_seq_length() + tokens, dim))
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)

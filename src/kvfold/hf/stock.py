@@ -5,8 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ..errors import CacheError
+
+
+def is_recurrent(layer: object) -> bool:
+    return isinstance(layer, LinearAttentionCacheLayerMixin)
+
+
+def states(layer: Any) -> dict[str, Tensor]:
+    """What a recurrent layer must get back, in terms that do not depend on the version of transformers."""
+    conv = {f"conv.{i}": x[..., -layer.conv_kernel_size[i] :] for i, x in layer.conv_states.items() if x is not None}
+    return conv | {f"state.{i}": x for i, x in layer.recurrent_states.items() if x is not None}
+
+
+def restore(layer: Any, saved: dict[str, Tensor]) -> None:
+    for name, x in saved.items():
+        kind, index = name.split(".")
+        (layer.update_conv_state if kind == "conv" else layer.update_recurrent_state)(x, int(index))
 
 
 def tensors(layer: object) -> dict[str, Tensor]:

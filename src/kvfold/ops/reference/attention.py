@@ -6,10 +6,11 @@ from torch import Tensor
 from ..addresses import chunk_positions, exact_floor, first_query, position_in, visible
 from ..state import Bounds, Chunk, Partial, Side, Softmax, Spec, State
 from . import codecs, frame
+from .codecs import Vectors
 from .store import store
 
 # Elements in one block of logits, or of decoded keys.
-BLOCK_ELEMENTS = 2**22
+BLOCK_ELEMENTS = 2**20
 
 
 def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, keep: bool) -> Tensor:
@@ -31,8 +32,8 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
         slots = slice(start, min(start + size, span))
         held = position_in(_arange(slots, q), state.lengths, spec.pinned, state.capacity)
         seen = visible(positions, torch.where((held >= spec.sinks) & (held < floor), held, -1), spec)
-        keys = codecs.decode(_slice(state.k, slots), spec.k)
-        values = codecs.decode(_slice(state.v, slots), spec.v)
+        keys = codecs.factor(_slice(state.k, slots), spec.k)
+        values = codecs.factor(_slice(state.v, slots), spec.v)
         total = _merge(total, _attend(turned, keys, values, seen, softmax, shift))
     total = Partial(frame.leave(total.out, state.frame, spec.v, is_key=False), total.lse)
 
@@ -45,7 +46,7 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     if exact:
         keys, values, held = (torch.cat(x, axis) for x, axis in zip(zip(*exact, strict=True), (2, 2, 1), strict=True))
         seen = visible(positions, held, spec)
-        total = _merge(total, _attend(queries, keys.float(), values.float(), seen, softmax))
+        total = _merge(total, _attend(queries, Vectors(keys.float()), Vectors(values.float()), seen, softmax))
 
     total = _unfold(total, tokens)
     if softmax.sink_logits is not None:
@@ -75,18 +76,21 @@ def attend_block(
             seen = visible(spans[:, :1] + _arange(rows, q), key_positions[:, columns], spec)
             if seen.is_cpu and not seen.any():
                 continue
-            more = _attend(queries, k[:, :, columns].float(), v[:, :, columns].float(), seen, softmax)
+            more = _attend(queries, Vectors(k[:, :, columns].float()), Vectors(v[:, :, columns].float()), seen, softmax)
             part = _merge(part, _unfold(more, rows.stop - start))
         parts.append(part)
     return Partial(torch.cat([p.out for p in parts], 2), torch.cat([p.lse for p in parts], 2))
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0
+    q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0
 ) -> Partial:
-    if q.requires_grad:
-        k = k.clone()  # autograd keeps it, and it may be a view of slots that are about to be written
-    logits = q @ k.mT + shift
+    if q.requires_grad:  # autograd keeps the keys, which may be views of slots that are about to be written
+        k = Vectors(*(x if x is None else torch.where(seen.any(1)[:, None, :, None], x, 0) for x in k))
+    logits = q @ k.codes.mT
+    logits = logits + shift if k.scale is None else logits * k.scale.mT + shift
+    if k.offset is not None:
+        logits = logits + q.sum(-1, keepdim=True) * k.offset.mT
     if softmax.softcap is not None:
         logits = (logits / softmax.softcap).tanh() * softmax.softcap
     logits = torch.where(seen[:, None, None], logits.unflatten(2, (-1, seen.shape[1])), -torch.inf).flatten(2, 3)
@@ -94,9 +98,15 @@ def _attend(
     weights = (logits - top).exp()
     mass = weights.sum(-1, keepdim=True)
     # A dead slot may hold NaN, which a weight of zero would not hide.
-    v = torch.where(seen.any(1)[:, None, :, None], v, 0)
+    live = seen.any(1)[:, None, :, None]
+    if v.scale is None:
+        out = weights @ torch.where(live, v.codes, 0)
+    else:
+        out = (weights * torch.where(live, v.scale, 0).mT) @ v.codes
+    if v.offset is not None:
+        out = out + weights @ torch.where(live, v.offset, 0)
     lse = torch.where(mass == 0, -torch.inf, top + mass.clamp(min=1).log())
-    return Partial(weights @ v / mass.clamp(min=1), lse[..., 0])
+    return Partial(out / mass.clamp(min=1), lse[..., 0])
 
 
 def _merge(a: Partial, b: Partial) -> Partial:

@@ -1,5 +1,7 @@
 """Vector <-> bytes. A vector reads back as code * scale + offset."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -52,20 +54,37 @@ def encode(x: Tensor, coding: Coding) -> Packed:
     return packed, torch.cat([scale + poison, low], -1).bfloat16(), None
 
 
-def decode(packed: Packed, coding: Coding) -> Tensor:
-    """Unpack to fp32."""
+class Vectors(NamedTuple):
+    """fp32 vectors, as codes * scale + offset. Attention applies the last two to its sums instead."""
+
+    codes: Tensor
+    scale: Tensor | None = None
+    offset: Tensor | None = None
+
+
+def factor(packed: Packed, coding: Coding) -> Vectors:
     codes, scales, zeros = packed
     if scales is None:
-        return codes.float()
+        return Vectors(codes.float())
     if zeros is not None:
-        return (codes[..., : coding.dim].float() - zeros.float()) * scales
+        return Vectors(codes[..., : coding.dim].float() - zeros.float(), scales)
     if coding.kind == FP8:
-        return _fp8_values(codes[..., : coding.dim]) * (scales * 256)
-    if coding.bits < 8:
-        top = 2**coding.bits - 1
-        codes = torch.stack([(codes >> shift) & top for shift in range(0, 8, coding.bits)], -1).flatten(-2)
-    scales = scales.float()
-    return codes[..., : coding.dim].float().mul_(scales[..., :1]).add_(scales[..., 1:])
+        return Vectors(_fp8_values(codes[..., : coding.dim]), scales * 256)
+    # Give each code a byte of its own, by spreading the bits of a wider integer.
+    if coding.bits == 4:
+        wide = codes.to(torch.int16)
+        codes = ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+    elif coding.bits == 2:
+        wide = codes.to(torch.int32)
+        wide = wide | wide << 12
+        codes = ((wide | wide << 6) & 0x03030303).view(torch.uint8)
+    return Vectors(codes[..., : coding.dim].float(), *scales.float().split(1, -1))
+
+
+def decode(packed: Packed, coding: Coding) -> Tensor:
+    x, scale, offset = factor(packed, coding)
+    x = x if scale is None else x * scale
+    return x if offset is None else x + offset
 
 
 def _fp8_values(codes: Tensor) -> Tensor:

@@ -1,0 +1,87 @@
+"""`kvfold.generate` beside `generate()` with `DynamicCache`, on a Llama with random bf16 weights.
+
+Prefill is the time to the first token. Tokens a second cover all the rest, graph captures included. Every
+cache is made to follow the same tokens, and `error` compares the last logits with the stock cache's.
+"""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from ..hf import for_model, generate
+from .models import random_llama, without_cudnn
+from .timing import Row, now, require_close
+
+SHAPES = ((1, 1024), (1, 131072), (4, 32768))
+SMALL = ((1, 256),)
+# Unrelated logits would give 1.4. Random weights amplify rounding far more than trained ones do.
+TOLERANCE = {"DynamicCache": 0.0, "exact": 0.2, "int4": 0.7}
+
+
+class Run(NamedTuple):
+    prefill: float
+    decode: float
+    logits: Tensor
+    nbytes: int
+    back_end: str
+
+
+def measure(device: torch.device, small: bool) -> Iterator[Row]:
+    model, steps = random_llama(device, small), 16 if small else 256
+    for batch, tokens in SMALL if small else SHAPES:
+        ids = torch.randint(1, model.config.vocab_size, (batch, tokens + steps + 1), device=device)
+        results = {}
+        for name in TOLERANCE:
+            run = functools.partial(_run, model, name)
+            run(ids[:, : 128 + 5], 128)  # compiles the kernels
+            # A short prefill is over before the clocks settle, so it is repeated.
+            prefills = [run(ids[:, : tokens + 1], tokens).prefill for _ in range(10 if tokens <= 4096 else 0)]
+            result = run(ids, tokens)
+            results[name] = result._replace(prefill=statistics.median([*prefills, result.prefill]))
+            stock, ours = results["DynamicCache"], results[name]
+            yield {
+                "shape": f"{batch} x {tokens}",
+                "cache": name,
+                "back_end": ours.back_end,
+                "tokens/s": batch * steps / ours.decode,
+                "speedup": stock.decode / ours.decode,
+                "prefill_s": ours.prefill,
+                "prefill_ratio": ours.prefill / stock.prefill,
+                "cache_GB": ours.nbytes / 1e9,
+                "error": require_close(name, ours.logits, stock.logits, TOLERANCE[name]),
+            }
+
+
+def _run(model: Any, name: str, ids: Tensor, prompt: int) -> Run:
+    is_stock = name == "DynamicCache"
+    model.set_attn_implementation("sdpa")
+    cache: Any = DynamicCache(config=model.config) if is_stock else for_model(model, name)
+    method: Callable[..., Any] = model.generate if is_stock else functools.partial(generate, model)
+    first: list[float] = []
+    last: list[Tensor] = []
+
+    def follow(so_far: Tensor, scores: Tensor) -> Tensor:
+        if not first:
+            first.append(now(ids.device))
+        last[:] = [scores]
+        return scores.scatter(1, ids[:, so_far.shape[1], None], 1e4)
+
+    start = now(ids.device)
+    with without_cudnn():
+        method(
+            ids[:, :prompt],
+            attention_mask=torch.ones_like(ids[:, :prompt]),
+            past_key_values=cache,
+            max_new_tokens=ids.shape[1] - prompt,
+            do_sample=False,
+            logits_processor=[follow],
+        )
+    decode = now(ids.device) - first[0]
+    if is_stock:
+        return Run(first[0] - start, decode, last[0], sum(x.keys.nbytes + x.values.nbytes for x in cache.layers), "sdpa")
+    return Run(first[0] - start, decode, last[0], cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))

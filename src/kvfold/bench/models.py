@@ -1,0 +1,32 @@
+"""The model that the speed suites run: Llama-3.1-8B's shape, with random weights."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 128256}
+_SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 512}
+
+
+@lru_cache(maxsize=1)
+def random_llama(device: torch.device, small: bool) -> Any:
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        **(_SMALL if small else _8B),
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=2**18,
+        rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
+        eos_token_id=None,
+        pad_token_id=0,
+    )
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def without_cudnn() -> Any:
+    """cuDNN plans anew for every length, which makes the stock cache's decoding over twice as slow."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -1,0 +1,79 @@
+"""KL from the stock cache, on SmolLM2-135M-Instruct in fp32, over 256 teacher-forced tokens of three passages.
+
+"outliers" makes two rotary pairs of each key head 30 times larger, and those of the queries as much smaller,
+which leaves the model's function as it was.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from importlib.resources import files
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, QuantizedCache
+
+from ..errors import CacheError
+from ..hf import for_model
+from .timing import Row
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, STEPS, SHORT, LONG = 1536, 256, 20, 5000
+FORMATS = ("exact", "fp8", "int8", "k8v4", "int4", "k4v2", "plain-int8")
+# Back end, key axis, value axis. Groups of 64 take the same 4.5 bits a value as int4 does here.
+PEERS = (("hqq", 0, 0), ("hqq", 0, 1), ("hqq", 1, 1), ("quanto", 0, 0), ("quanto", -1, 0))
+
+
+def measure(device: torch.device, small: bool) -> Iterator[Row]:
+    if not (find_spec("hqq") and find_spec("optimum")):
+        raise CacheError('The quality suite needs its peers. Install them with: pip install ".[bench]"')
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    text = files(__package__).joinpath("pride-and-prejudice.txt").read_text(encoding="utf-8")
+    stream = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0].to(device)
+    passages = stream[: 3 * (SHORT + LONG)].view(3, -1)
+
+    ids = passages[:, : PROMPT + STEPS]
+    wanted = _forced(model, DynamicCache(), ids, PROMPT)
+    yield from _compare("plain", model, FORMATS, ids, wanted)
+
+    wanted_late = _forced(model, DynamicCache(), passages, SHORT + LONG - STEPS)
+    for test, prompt in (("one long prompt", SHORT + LONG - STEPS), (f"{SHORT}-token prompt", SHORT)):
+        yield _row(test, "int4", _forced(model, for_model(model, "int4"), passages, prompt), wanted_late)
+
+    _plant_outliers(model)
+    yield from _compare("outliers", model, ("int8", "int4"), ids, wanted)
+
+
+def _compare(test: str, model: Any, formats: tuple[str, ...], ids: Tensor, wanted: Tensor) -> Iterator[Row]:
+    for format in formats:
+        yield _row(test, format, _forced(model, for_model(model, format), ids, PROMPT), wanted)
+    for backend, key_axis, value_axis in PEERS:
+        make: Callable[[], Any] = functools.partial(QuantizedCache, backend, model.config, 4, key_axis, value_axis)
+        # A passage at a time, since some of these settings would mix the rows of a batch.
+        logits = torch.cat([_forced(model, make(), row, PROMPT) for row in ids.split(1)])
+        yield _row(test, f"{backend} 4-bit, axes {key_axis} and {value_axis}", logits, wanted)
+
+
+def _forced(model: Any, cache: Any, ids: Tensor, prompt: int) -> Tensor:
+    """The log-probabilities of the last `STEPS` steps, with a token a step after the prompt."""
+    model.model(ids[:, :prompt], past_key_values=cache)
+    states = [model.model(token, past_key_values=cache).last_hidden_state for token in ids[:, prompt:].split(1, 1)]
+    return model.lm_head(torch.cat(states[-STEPS:], 1)).double().log_softmax(-1)  # type: ignore[no-any-return]
+
+
+def _row(test: str, cache: str, ours: Tensor, wanted: Tensor) -> Row:
+    return {
+        "test": test,
+        "cache": cache,
+        "KL": float((wanted.exp() * (wanted - ours)).sum(-1).mean()),
+        "top-1": float((wanted.argmax(-1) == ours.argmax(-1)).double().mean()),
+    }
+
+
+def _plant_outliers(model: Any) -> None:
+    dim = model.config.head_dim
+    channels = [pair + half for pair in (dim // 8, 3 * dim // 8) for half in (0, dim // 2)]
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.weight.unflatten(0, (-1, dim))[:, channels] *= 30
+        layer.self_attn.q_proj.weight.unflatten(0, (-1, dim))[:, channels] /= 30

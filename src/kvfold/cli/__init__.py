@@ -1,0 +1,101 @@
+"""The `kvfold` command. Each command imports torch itself, so that help and usage errors come at once."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import CacheError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(
+    help="A KV cache that is smaller and faster than the full one.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
+FormatName = Annotated[
+    str | None, typer.Option(help="exact, fp8, int8, int4, k8v4, k4v2 or plain-int8.", show_default="int8")
+]
+Document = Annotated[Path | None, typer.Option(help="A UTF-8 text file that the model reads first.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
+SaveCache = Annotated[Path | None, typer.Option(help="Save the cache here afterwards, to go on from it later.")]
+LoadCache = Annotated[Path | None, typer.Option(help="Go on from a saved cache, without reading its text again.")]
+
+
+class Suite(enum.StrEnum):
+    attention = "attention"
+    writes = "writes"
+    memory = "memory"
+    generate = "generate"
+    load = "load"
+    quality = "quality"
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    model: Model = DEFAULT_MODEL,
+    format: FormatName = None,
+    file: Document = None,
+    max_new_tokens: MaxNewTokens = 256,
+    save_cache: SaveCache = None,
+    load_cache: LoadCache = None,
+) -> None:
+    """Stream an answer, then report the cache's bytes, the speed and the back end on stderr."""
+    from . import inputs
+
+    text = inputs.join(inputs.read_document(file), prompt)
+    inputs.check_files(save_cache, load_cache)
+    from .conversation import Conversation
+
+    conversation = Conversation(model, format, load_cache, text)
+    conversation.answer(text, max_new_tokens)
+    conversation.save(save_cache)
+
+
+@app.command()
+def chat(
+    model: Model = DEFAULT_MODEL,
+    format: FormatName = None,
+    file: Document = None,
+    max_new_tokens: MaxNewTokens = 256,
+    save_cache: SaveCache = None,
+    load_cache: LoadCache = None,
+) -> None:
+    """Answer one line at a time, keeping one cache across the turns. Ctrl-D ends it."""
+    from . import inputs
+
+    document = inputs.read_document(file)
+    inputs.check_files(save_cache, load_cache)
+    from .conversation import Conversation
+
+    conversation = Conversation(model, format, load_cache, document)
+    for line in inputs.typed_lines():
+        conversation.answer(inputs.join(document, line), max_new_tokens)
+        document = ""
+        conversation.save(save_cache)  # after each turn, so that an interruption loses one at the most
+
+
+@app.command()
+def bench(
+    suites: Annotated[list[Suite] | None, typer.Argument(show_default="all but quality")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,
+) -> None:
+    """Measure speed, memory or quality, each beside its peers in the same run."""
+    from .report import run
+
+    run([suite.value for suite in suites or Suite if suites or suite != Suite.quality], json, small)
+
+
+def main() -> None:
+    try:
+        app()
+    except CacheError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,93 @@
+"""A model, its cache, and the tokens that they have seen."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import track
+from transformers import TextStreamer
+
+from .. import Format, for_model, generate, load
+from ..errors import CacheError
+from .prompts import Prompter, pretrained
+
+CHUNK = 1024
+
+
+class _Printer(TextStreamer):
+    """Prints the answer as it comes, and notes when each token did."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+
+class Conversation:
+    def __init__(self, name: str, format: str | None, saved: Path | None, opening: str) -> None:
+        """`opening` is only measured, so that a text that is too long is refused before the weights load."""
+        chosen = Format(format or "int8")
+        self.prompter = Prompter(name)
+        self.prompter.extend([], opening)
+        on_gpu = torch.cuda.is_available()
+        # Most CPUs are slow in half precision.
+        self.model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
+        self.model.to("cuda" if on_gpu else "cpu")
+        self.cache: Any = for_model(self.model, chosen) if saved is None else load(saved, self.model, format=format)
+        self.ids: list[int] = []
+        if saved is not None:
+            if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
+                raise CacheError(f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids).")
+            self.ids = self.cache.input_ids[0].tolist()
+
+    def answer(self, text: str, max_new_tokens: int) -> None:
+        ids = torch.tensor([self.prompter.extend(self.ids, text)], device=self.model.device)
+        room = min(max_new_tokens, self.prompter.context - ids.shape[1])
+        self._read(ids[:, :-1])
+        printer = _Printer(self.prompter.tokenizer)
+        self.ids = generate(
+            self.model,
+            ids,
+            attention_mask=torch.ones_like(ids),
+            past_key_values=self.cache,
+            max_new_tokens=room,
+            streamer=printer,
+            pad_token_id=self.prompter.tokenizer.eos_token_id,
+        )[0].tolist()
+        if len(self.ids) >= self.prompter.context:
+            typer.echo(f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True)
+        self._report(printer.times)
+
+    def save(self, path: Path | None) -> None:
+        if path is not None:
+            self.cache.save(path, torch.tensor([self.ids]))
+
+    @torch.no_grad()
+    def _read(self, ids: torch.Tensor) -> None:
+        starts = range(self.cache.get_seq_length(), ids.shape[1], CHUNK)
+        description = f"Reading {ids.shape[1] + 1 - starts.start:,} tokens"
+        for start in track(starts, description, console=Console(stderr=True), disable=len(starts) < 2):
+            self.model.base_model(ids[:, start : start + CHUNK], past_key_values=self.cache)
+
+    def _report(self, times: list[float]) -> None:
+        layers, tokens = self.cache._columns.layers, self.cache.get_seq_length()
+        held = layers[0]._held
+        stock = self.cache.nbytes - sum(layer.nbytes for layer in layers)
+        for entry in self.cache.layers:
+            if (spec := getattr(entry, "layer", None) and entry.layer._held.spec) is not None:
+                kept = min(tokens, entry.window - 1) if entry.window else tokens
+                stock += kept * spec.heads * (spec.k.dim + spec.v.dim) * held.dtype.itemsize
+        graph = ", CUDA graph" if self.cache.replays else ""
+        typer.echo(
+            f"{layers[0].format.name} cache: {decimal(self.cache.nbytes)} for {tokens:,} tokens, stock cache in "
+            f"{str(held.dtype).removeprefix('torch.')}: {decimal(stock)} ({self.cache.nbytes / stock:.0%}) | "
+            f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s | back end: {self.cache.backend}{graph}",
+            err=True,
+        )

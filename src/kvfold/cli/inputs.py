@@ -1,0 +1,53 @@
+"""What the user types and the files they name, checked before any model is loaded."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import CacheError
+
+
+def read_document(path: Path | None) -> str:
+    if path is None:
+        return ""
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise CacheError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise CacheError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if not text:
+        raise CacheError(f"{path} is empty.")
+    return text
+
+
+def join(document: str, question: str) -> str:
+    text = "\n\n".join(part for part in (document, question) if part.strip())
+    if not text:
+        raise CacheError("The prompt is empty.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise CacheError("The prompt is not UTF-8 text.") from None
+    return text
+
+
+def check_files(save: Path | None, load: Path | None) -> None:
+    """A long prompt should not be read only to find that its cache has nowhere to go."""
+    if load is not None and not load.is_file():
+        raise CacheError(f"Cannot load {load}: there is no such file.")
+    if save is not None and save.is_dir():
+        raise CacheError(f"Cannot save the cache as {save}: it is a folder.")
+    if save is not None and not (save.parent.is_dir() and os.access(save.parent, os.W_OK)):
+        raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
+
+
+def typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line.strip()

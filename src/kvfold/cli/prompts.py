@@ -1,0 +1,63 @@
+"""Turn a user's text into the next tokens of a conversation."""
+
+import sys
+from typing import Any
+
+import transformers
+
+from ..errors import CacheError
+
+_ANSWER = "<<the answer so far>>"
+
+
+def pretrained(kind: str, name: str, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    if kind == "AutoModelForCausalLM":
+        options["use_safetensors"] = True  # other weight files are pickles
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
+
+
+class Prompter:
+    def __init__(self, name: str) -> None:
+        config = pretrained("AutoConfig", name)
+        if config.is_encoder_decoder:
+            raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
+        self.tokenizer = pretrained("AutoTokenizer", name)
+        self.context: int = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
+
+    def extend(self, earlier: list[int], text: str) -> list[int]:
+        """The conversation's ids with one more turn. Those that a cache has seen are never changed."""
+        if len(text) > self.context * self._longest_token:  # tokenizing it would take long
+            raise self._too_long(f"{len(text):,} characters")
+        is_chat = self.tokenizer.chat_template is not None
+        if earlier:
+            text = self._next_turn(text) if is_chat else f"\n\n{text}"
+            # The last token of an answer is not in the cache yet, and the template closes the turn itself.
+            if earlier[-1] in self.tokenizer.all_special_ids:
+                earlier = earlier[:-1]
+        elif is_chat:
+            text = self._render([text])
+        ids = earlier + self.tokenizer(text, add_special_tokens=not (earlier or is_chat))["input_ids"]
+        if len(ids) >= self.context:
+            raise self._too_long(f"{len(ids):,} tokens")
+        return ids  # type: ignore[no-any-return]
+
+    def _next_turn(self, text: str) -> str:
+        return self._render(["Hello", _ANSWER, text]).partition(_ANSWER)[2]
+
+    def _render(self, turns: list[str]) -> str:
+        messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    def _too_long(self, size: str) -> CacheError:
+        return CacheError(
+            f"The prompt has {size}, and the model's context is {self.context:,} tokens, answer included. "
+            "Shorten it, or choose a model with a longer context."
+        )

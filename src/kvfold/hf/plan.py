@@ -1,0 +1,87 @@
+"""Read from a model's config what its layers need, and fit a cache to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+
+from ..errors import CacheError
+from ..layer import KVLayer
+from . import attention, identity, stock
+from .cache import ModelCache
+from .columns import Columns
+from .encoder_decoder import EncoderDecoderModelCache
+from .layer import ModelLayer
+from .masks import PREFIX
+from .rotary import find_rotaries
+
+
+class Plan:
+    """`attention` lists the layers that cache keys and values; `windows` and `rotaries` follow its order."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.config, self.decoder = _decoder_of(model)
+        self.text = self.config.get_text_config(decoder=True)
+        # The stock cache has already worked out which layers slide, recur or hold nothing.
+        self.layers = list(DynamicCache(config=self.text).layers)
+        self.attention = _attention_layers(self.layers, self.text)
+        self.types = getattr(self.text, "layer_types", None) or [""] * self.text.num_hidden_layers
+        self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
+        rotaries = find_rotaries(self.decoder)
+        self.rotaries = [rotaries.get(self.types[index], rotaries.get("")) for index in self.attention]
+        self.facts = {"model type": self.text.model_type, "list of cached layers": self.attention, "list of windows": self.windows}
+
+    def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None) -> ModelCache:
+        columns = Columns(layers, max_tokens)
+        for place, (index, window) in enumerate(zip(self.attention, self.windows, strict=True)):
+            is_chunked = window is not None and window == getattr(self.text, "attention_chunk_size", None)
+            self.layers[index] = ModelLayer(columns, place, self.decoder.config, window, self._uses(index), is_chunked)
+        origin = identity.Origin(self.facts, str(self.decoder.dtype), identity.sample_weights(self.decoder))
+        return ModelCache(self.layers, columns, self.decoder.config, origin)
+
+    def finish(self, cache: ModelCache) -> ModelCache | EncoderDecoderModelCache:
+        """The only step that changes the model, and so the last."""
+        if cache._stock:
+            stock.watch_steps(self.decoder)
+        _switch_attention(self.model, self.decoder)
+        return EncoderDecoderModelCache(cache) if self.config.is_encoder_decoder else cache
+
+    def _uses(self, index: int) -> int:
+        """Layers that share keys come last, and take them from the last earlier layer of their type."""
+        first_sharer = len(self.types) - (getattr(self.text, "num_kv_shared_layers", None) or 0)
+        is_source = self.types[index] not in self.types[index + 1 : first_sharer]
+        return 1 + (self.types[first_sharer:].count(self.types[index]) if is_source else 0)
+
+
+def _decoder_of(model: object) -> tuple[Any, Any]:
+    """The model's config, and the innermost model that has the text decoder's."""
+    found = [m for m in model.modules() if isinstance(m, PreTrainedModel)] if isinstance(model, nn.Module) else []
+    if not found:
+        raise CacheError(f"for_model takes a transformers model, not {type(model).__name__}. Use KVLayer in your own.")
+    kind = type(found[0].config.get_text_config(decoder=True))
+    return found[0].config, next((m for m in reversed(found) if type(m.config) is kind), found[0])
+
+
+def _attention_layers(layers: list[Any], config: Any) -> list[int]:
+    if getattr(config, "kv_lora_rank", None):
+        raise CacheError("kvfold does not support latent attention (the config has kv_lora_rank). Use the stock cache.")
+    ours = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
+    for index in ours:
+        if type(layers[index]) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            raise CacheError(f"kvfold cannot stand in for layer {index}, a {type(layers[index]).__name__}. Use the stock cache.")
+    if not ours:
+        raise CacheError("The model has no attention layer with a KV cache, so kvfold has nothing to hold.")
+    return ours
+
+
+def _switch_attention(model: nn.Module, decoder: Any) -> None:
+    """Only the text model is switched. One that does its own attention gets decoded tensors instead."""
+    previous = decoder.config._attn_implementation or "eager"
+    if previous.startswith(PREFIX) or not decoder._can_set_attn_implementation():
+        return
+    for module in model.modules():
+        if type(config := getattr(module, "config", None)) is type(decoder.config):
+            config._attn_implementation_internal = attention.register(previous)

@@ -1,0 +1,134 @@
+"""The saved-cache file: safetensors, with a JSON description in its metadata. `docs/files.md` defines it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from . import buffers
+from .errors import CacheError
+from .formats import Format, Rotary
+from .layer import KVLayer
+from .layouts import Growable, Ring, Static
+from .ops.state import PARTNER
+from .storage import Held
+
+VERSION = 1
+File = str | os.PathLike[str]
+
+_LAYOUTS = {"growable": Growable, "ring": Ring, "static": Static}
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Saved(NamedTuple):
+    description: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+
+
+def snapshot(layers: Sequence[KVLayer]) -> Saved:
+    """The layers' settings, and views of the slots that they use."""
+    entries, tensors = [], {}
+    for index, layer in enumerate(layers):
+        kind = next(name for name, layout in _LAYOUTS.items() if isinstance(layer.layout, layout))
+        entry = {
+            "format": asdict(layer.format),
+            "layout": {"kind": kind} | asdict(layer.layout),
+            "token_axis": layer._token_axis,
+            "rotary": layer._rotary and asdict(layer._rotary),
+            "held": None,
+        }
+        if (held := layer._held) is not None:
+            entry["held"] = {
+                "shape": [held.batch, held.spec.heads, held.spec.k.dim, held.spec.v.dim],
+                "dtype": str(held.dtype).removeprefix("torch."),
+                "capacity": layer.capacity,
+            }
+            used = buffers.first_slots(layer._tensors, held.spec, min(max(layer.lengths), layer.capacity))
+            tensors |= {f"layers.{index}.{name}": x for name, x in used.items()}
+        entries.append(entry)
+    return Saved({"layers": entries}, tensors)
+
+
+def write(path: File, saved: Saved) -> None:
+    """Readers see the old file or the whole new one, whatever happens in between."""
+    path = Path(path).resolve()
+    metadata = {"kvfold_version": str(VERSION), "kvfold": json.dumps(saved.description)}
+    tensors = {name: x.detach().cpu().contiguous() for name, x in saved.tensors.items()}
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvfold-") as folder:
+            draft = Path(folder, path.name)
+            save_file(tensors, draft, metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+@contextmanager
+def reading(path: File) -> Iterator[Saved]:
+    """The file's contents. Whatever is found wrong with them, here or by the caller, is a `CacheError`."""
+    if not Path(path).is_file():
+        raise CacheError(f"Cannot load {path}: there is no such file.")
+    try:
+        with safe_open(path, "pt") as file, torch.inference_mode(False):
+            metadata = file.metadata() or {}
+            if "kvfold_version" not in metadata:
+                raise CacheError("It is a safetensors file, but not a saved cache.")
+            if (version := int(metadata["kvfold_version"])) != VERSION:
+                raise CacheError(f"It has format version {version}, and this kvfold reads {VERSION}. Upgrade kvfold.")
+            yield Saved(json.loads(metadata["kvfold"]), {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    except CacheError as error:
+        raise CacheError(f"Cannot load {path}. {error}") from None
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise CacheError(f"Cannot load {path}: it is cut short, damaged or no saved cache ({error}).") from error
+
+
+def restore(saved: Saved, index: int, device: torch.device | str, backend: str | None) -> KVLayer:
+    entry = saved.description["layers"][index]
+    settings = dict(entry["layout"])
+    layer = KVLayer(
+        Format(**entry["format"]),
+        _LAYOUTS[settings.pop("kind")](**settings),
+        token_axis=entry["token_axis"],
+        rotary=entry["rotary"] and Rotary(**entry["rotary"]),
+        backend=backend,
+    )
+    if entry["held"] is not None:
+        like = torch.empty(0, dtype=_DTYPES[entry["held"]["dtype"]], device=device)
+        batch, heads, key_dim, value_dim = entry["held"]["shape"]
+        held, capacity = layer._fit(batch, heads, key_dim, value_dim, like), entry["held"]["capacity"]
+        tensors = saved.under(f"layers.{index}.")
+        _verify(tensors, layer, held, capacity)
+        # Widening copies, so the layer keeps nothing that is mapped from the file.
+        moved = {name: x.to(like.device, copy=name not in buffers.SLOTTED) for name, x in tensors.items()}
+        layer._install(held, buffers.widened(moved, held.spec, capacity))
+        layer._recount()
+    return layer
+
+
+def _verify(tensors: dict[str, Tensor], layer: KVLayer, held: Held, capacity: int) -> None:
+    """Kernels trust shapes, counters and indices, so a file's are checked."""
+    counters, shape = tensors["counters"], layer.layout._shape
+    longest = int(counters[..., 0].max())
+    found = {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()}
+    if found != buffers.describe(held.spec, held.batch, min(longest, capacity), held.dtype):
+        raise ValueError("its tensors do not match its description")
+    is_sized = 0 < capacity <= (shape.most or capacity) if shape.grows else capacity == shape.most
+    has_room = longest <= capacity or (shape.window and capacity == shape.most)
+    is_ordered = ((counters >= 0) & (counters <= counters[..., :1]) & (counters == counters[:, :1])).all()
+    partners = tensors["frame"][:, :, PARTNER] if held.spec.calibrated else torch.zeros(1)
+    if not (is_sized and has_room and is_ordered and ((partners >= 0) & (partners < partners.shape[-1])).all()):
+        raise ValueError("its counters are out of range")
