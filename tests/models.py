@@ -23,6 +23,14 @@ SMALL = {
     "initializer_range": 0.15,
 }
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 
 
 def tiny(model_type="llama", dtype=torch.float32, **changes):
@@ -55,6 +63,14 @@ def assert_same_run(ours, theirs, tolerance=2e-4):
     """The default tolerance is fp32 rounding, carried through a few layers."""
     assert ours.sequences.tolist() == theirs.sequences.tolist()
     torch.testing.assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), atol=tolerance, rtol=tolerance)
+
+
+def forced_logits(model, ids, cache=None, start=20):
+    with torch.no_grad():
+        if cache is None:
+            return model(ids, use_cache=False).logits[:, start:]
+        model(ids[:, :start], past_key_values=cache)
+        return torch.cat([model(ids[:, i : i + 1], past_key_values=cache).logits for i in range(start, ids.shape[1])], 1)
 
 
 def kl(ours, theirs):

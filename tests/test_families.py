@@ -8,7 +8,7 @@ import transformers as tf
 
 import kvfold
 from kvfold import CacheError, Format
-from models import MIXED, SMALL, assert_same_run, eager, kl, prompt, run, tiny
+from models import HYBRID, MIXED, SMALL, assert_same_run, eager, forced_logits, kl, prompt, run, tiny
 from oracle import DEVICE
 
 SHARED = {
@@ -18,14 +18,6 @@ SHARED = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "vocab_size_per_layer_input": 96,
     "hidden_size_per_layer_input": 8,
-}
-HYBRID = {
-    "num_hidden_layers": 4,
-    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
 }
 FAMILIES = {
     "llama": {},
@@ -47,14 +39,6 @@ DELEGATED = {
     "bloom": {},
     "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "num_local_experts": 2},
 }
-
-
-def forced_logits(model, ids, cache=None, start=20):
-    with torch.no_grad():
-        if cache is None:
-            return model(ids, use_cache=False).logits[:, start:]
-        model(ids[:, :start], past_key_values=cache)
-        return torch.cat([model(ids[:, i : i + 1], past_key_values=cache).logits for i in range(start, ids.shape[1])], 1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -65,13 +65,14 @@ def test_a_replay_past_the_capacity_writes_nothing():
     layer = KVLayer("int4", Static(16))
     layer(*tokens(15, dtype=BF16))
     replay = capture(layer, tokens(1, dtype=BF16))
+    layer.prepare(1)
     replay(tokens(1, dtype=BF16))
     before = snapshot(layer)
     assert replay(tokens(1, dtype=BF16)).isfinite().all()
     assert_unchanged(layer, before)
     assert layer.lengths == [16]
-    with pytest.raises(CacheError, match=r"16.*18"):
-        layer.prepare(2)
+    with pytest.raises(CacheError, match=r"16.*17"):
+        layer.prepare(1)
 
 
 def test_a_decode_step_never_waits_for_the_device():

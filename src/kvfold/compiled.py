@@ -62,6 +62,17 @@ def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> None:
         owner._append(k, v, valid)
 
 
+def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    if not is_traced():
+        return owner._update(k, v, valid)  # type: ignore[no-any-return]
+    shape = owner.layout._shape
+    with torch.no_grad():
+        keys, values, mask = _update(owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most)
+    if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+        return without_backward(keys, [k, v]), without_backward(values, [k, v]), mask
+    return keys, values, mask
+
+
 # Declaring the ticket as mutated keeps a layer's calls in order.
 @torch.library.custom_op("kvfold::attend", mutates_args=["ticket"], tags=_TAGS)
 def _attend(
@@ -80,3 +91,26 @@ def _(ticket: Tensor, q: Tensor, *others: Any) -> Tensor:
 @torch.library.custom_op("kvfold::append", mutates_args=["ticket"], tags=_TAGS)
 def _append(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None) -> None:
     owner_of(ticket)._append(k, v, valid)
+
+
+@torch.library.custom_op("kvfold::update", mutates_args=["ticket"], tags=_TAGS)
+def _update(
+    ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With a fixed number of `slots`, the results are padded to a size that the compiler can know."""
+    keys, values, mask = owner_of(ticket)._update(k, v, valid)
+    size = slots + k.shape[axis] if slots else keys.shape[axis]
+
+    def widen(x: Tensor, axis: int, fill: float) -> Tensor:
+        wide = x.new_full((*x.shape[:axis], size, *x.shape[axis + 1 :]), fill)
+        wide.narrow(axis, 0, x.shape[axis]).copy_(x)
+        return wide
+
+    return widen(keys, axis, 0), widen(values, axis, 0), widen(mask, 3, torch.finfo(k.dtype).min)
+
+
+@_update.register_fake
+def _(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    size = slots + k.shape[axis] if slots else torch.library.get_ctx().new_dynamic_size(min=1)
+    keys, values = (x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in (k, v))
+    return keys, values, k.new_empty(k.shape[0], 1, k.shape[axis], size)

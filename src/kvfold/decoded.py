@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .ops.addresses import chunk_positions, history_positions, oldest_held, position_in, slot_of, visible
+from .ops.addresses import chunk_positions, history_positions, if_held, oldest_held, position_in, slot_of, visible
 from .ops.state import EXACT, Bounds, Spec, State
 
 
@@ -15,6 +15,12 @@ def held_positions(state: State, spec: Spec) -> Tensor:
     counts = (state.lengths - gap)[:, 0]
     index = chunk_positions(torch.zeros_like(gap), int(counts.max()), counts)
     return torch.where(index < spec.pinned, index, index + gap)
+
+
+def slot_positions(state: State, spec: Spec) -> Tensor:
+    """[batch, capacity], with -1 for empty slots."""
+    slots = torch.arange(state.capacity, device=state.counters.device)
+    return if_held(position_in(slots, state.lengths, spec.pinned, state.capacity), state, spec)
 
 
 def with_history(
@@ -27,6 +33,7 @@ def with_history(
     if valid is not None:
         new = torch.where(valid, state.lengths + valid.cumsum(1) - 1, -1)
     end, capacity = bounds.longest + tokens, state.capacity
+    # A recording has loose bounds, so it always takes the last, general way.
     is_even = valid is None and bounds.shortest == bounds.longest
 
 
@@ -38,8 +45,7 @@ def with_history(
         # The chunk overwrites nothing that it needs, so the ring keeps its slot order.
         slots = torch.arange(min(end, capacity), device=k.device)
         positions = position_in(slots, state.lengths + tokens, spec.pinned, capacity)
-        is_held = (positions < state.lengths) & ((positions < spec.pinned) | (positions >= oldest_held(state, spec)))
-        keys, values = backend.unpack(state, spec, torch.where(is_held, positions, -1), k.dtype)
+        keys, values = backend.unpack(state, spec, if_held(positions, state, spec), k.dtype)
         own = slot_of(new[0], spec.pinned, capacity)
         keys, values = keys.index_copy_(2, own, k), values.index_copy_(2, own, v)
     else:

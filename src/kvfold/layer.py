@@ -10,7 +10,7 @@ from .errors import CacheError
 from .formats import Format, Rotary
 from .layouts import Layout, Ring
 from .ops import reference
-from .ops.addresses import first_query, oldest_held
+from .ops.addresses import first_query, if_held, oldest_held
 from .ops.state import Chunk, Softmax
 from .storage import Held, Storage
 
@@ -84,15 +84,7 @@ class KVLayer(Storage):
         The mask is additive, [batch, 1, tokens, keys], and holds causality, the window and padding. The
         tensors may be views of the cache, good until its next change.
         """
-        k, v, valid, held = self._accept(k, v, valid)
-        with ops.running_on(held.device):
-            chunk = padding.compact(None, k, v, valid)
-            self._reserve(held, chunk)
-            keys, values, mask = decoded.with_history(
-                self._ops, self._state, held.spec, k, v, valid, self._bounds(), isinstance(self._layout, Ring)
-            )
-            self._store(held, chunk)
-        return self._outward(keys), self._outward(values), mask
+        return compiled.update(self, k, v, valid)
 
     def read(self) -> tuple[Tensor, Tensor, Tensor]:
         """Decoded keys and values of all that is held, in time order, and their positions.
@@ -106,6 +98,21 @@ class KVLayer(Storage):
             positions = decoded.held_positions(self._state, held.spec)
             keys, values = self._ops.unpack(self._state, held.spec, positions, held.dtype)
         return self._outward(keys), self._outward(values), positions[:, None].repeat(1, held.spec.heads, 1)
+
+    def read_codes(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor]:
+        """For an int8 kernel of your own: views of a `"plain-int8"` layer's slots, in slot order.
+
+        Keys and values are each (codes, scales, zero points), and read as (codes - zero points) * scales.
+        Then come the slots' positions, [batch, slots], with -1 for an empty one.
+        """
+        if self._format != Format("plain-int8"):
+            raise CacheError(f'read_codes needs format "plain-int8", whose codes stand alone, not {self._format}.')
+        spec, state = self._require_held("read_codes").spec, self._state
+        keys, values = (
+            tuple(self._outward(x[..., : coding.dim]) for x in side[:3] if x is not None)
+            for side, coding in ((state.k, spec.k), (state.v, spec.v))
+        )
+        return keys, values, decoded.slot_positions(state, spec)
 
     @property
     def _ops(self) -> ModuleType:
@@ -147,15 +154,25 @@ class KVLayer(Storage):
             self._reserve(held, chunk)
             self._store(held, chunk)
 
+    def _update(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        k, v, valid, held = self._accept(k, v, valid)
+        with ops.running_on(held.device):
+            chunk = padding.compact(None, k, v, valid)
+            self._reserve(held, chunk)
+            keys, values, mask = decoded.with_history(
+                self._ops, self._state, held.spec, k, v, valid, self._bounds(), isinstance(self._layout, Ring)
+            )
+            self._store(held, chunk)
+        return self._outward(keys), self._outward(values), mask
+
     def _value_dim(self) -> int:
         return self._require_held("attend").spec.v.dim
 
     def _at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Decoded keys and values at [batch, tokens] positions; zeros at -1 and for tokens that are gone."""
         held, state = self._require_held("Reading"), self._state
-        is_held = (positions < held.spec.pinned) | (positions >= oldest_held(state, held.spec))
         with ops.running_on(held.device):
-            return self._ops.unpack(state, held.spec, torch.where(is_held, positions, -1), held.dtype)
+            return self._ops.unpack(state, held.spec, if_held(positions, state, held.spec), held.dtype)
 
     def _accept(self, k: Tensor | None, v: Tensor | None, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Held]:
         k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
@@ -167,8 +184,10 @@ class KVLayer(Storage):
         assert chunk.k is not None
         if ops.is_recording(held.device):
             self._require_held("A capture or an export")
+            if torch.compiler.is_exporting() and self._layout._shape.grows:
+                raise CacheError("A growable layer reallocates, so it cannot be exported. Use Static or Ring.")
         else:
-            self._make_room(held, self._needed(chunk.k.shape[2], chunk.counts))
+            self._make_room(held, self._needed(tokens := chunk.k.shape[2], chunk.counts, may_wait=tokens > 1))
 
     def _store(self, held: Held, chunk: Chunk) -> None:
         assert chunk.k is not None

@@ -28,7 +28,7 @@ def load(
         entries = saved.description["layers"]
         for found in (Format(**entry["format"]) for entry in entries):
             if format not in (None, found, found.name):
-                raise CacheError(f"It is stored as {found}, not {format!r}. Load it as it is, then convert() it.")
+                raise CacheError(f"It is stored as {found}, not {format!r}. Load it as it is, then kvfold.convert it.")
         if model is None:
             return Cache(saving.restore(saved, index, device, backend) for index in range(len(entries)))
         from .hf.saving import restore

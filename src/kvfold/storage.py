@@ -178,13 +178,13 @@ class Storage(nn.Module):
             ops.choose(self._backend, like.device)
         return wanted
 
-    def _needed(self, tokens: int, counts: Tensor | None = None) -> int:
+    def _needed(self, tokens: int, counts: Tensor | None = None, may_wait: bool = False) -> int:
         """The longest row after a write, or a bound on it. Refuses a write that cannot fit."""
         needed, shape = self._range[1] + tokens, self._layout._shape
         full_at = None if shape.window else shape.most
         # A loose bound is made exact before it refuses anything, or makes a long write grow the layer.
         is_loose = counts is not None or self._range[0] != self._range[1]
-        if is_loose and needed > (full_at or (self.capacity if shape.grows and tokens > 1 else NO_LIMIT)):
+        if is_loose and needed > (full_at or (self.capacity if shape.grows and may_wait else NO_LIMIT)):
             lengths = self._recount()
             added = [tokens] * len(lengths) if counts is None else counts.tolist()
             needed = max(map(sum, zip(lengths, added, strict=False))) if any(lengths) else max(added)

@@ -1,7 +1,8 @@
 """`kvfold.generate` beside `generate()` with `DynamicCache`, on a Llama with random bf16 weights.
 
 Prefill is the time to the first token. Tokens a second cover all the rest, graph captures included. Every
-cache is made to follow the same tokens, and `error` compares the last logits with the stock cache's.
+cache is made to follow the same tokens. `error` compares the last logits with those of stock attention over
+the same stored values: random weights amplify any rounding, so the stock run itself would show little.
 """
 
 import functools
@@ -19,14 +20,14 @@ from .timing import Row, now, require_close
 
 SHAPES = ((1, 1024), (1, 131072), (4, 32768))
 SMALL = ((1, 256),)
-# Unrelated logits would give 1.4. Random weights amplify rounding far more than trained ones do.
-TOLERANCE = {"DynamicCache": 0.0, "exact": 0.2, "int4": 0.7}
+# bf16 rounding through 32 random layers gives a few hundredths, and unrelated logits would give 1.4.
+TOLERANCE = 0.15
 
 
 class Run(NamedTuple):
     prefill: float
     decode: float
-    logits: Tensor
+    error: float
     nbytes: int
     back_end: str
 
@@ -36,7 +37,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for batch, tokens in SMALL if small else SHAPES:
         ids = torch.randint(1, model.config.vocab_size, (batch, tokens + steps + 1), device=device)
         results = {}
-        for name in TOLERANCE:
+        for name in ("DynamicCache", "exact", "int4"):
             run = functools.partial(_run, model, name)
             run(ids[:, : 128 + 5], 128)  # compiles the kernels
             # A short prefill is over before the clocks settle, so it is repeated.
@@ -53,7 +54,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
                 "prefill_s": ours.prefill,
                 "prefill_ratio": ours.prefill / stock.prefill,
                 "cache_GB": ours.nbytes / 1e9,
-                "error": require_close(name, ours.logits, stock.logits, TOLERANCE[name]),
+                "error": ours.error,
             }
 
 
@@ -83,5 +84,14 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int) -> Run:
         )
     decode = now(ids.device) - first[0]
     if is_stock:
-        return Run(first[0] - start, decode, last[0], sum(x.keys.nbytes + x.values.nbytes for x in cache.layers), "sdpa")
-    return Run(first[0] - start, decode, last[0], cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))
+        return Run(first[0] - start, decode, 0.0, sum(x.keys.nbytes + x.values.nbytes for x in cache.layers), "sdpa")
+    error = require_close(name, last[0], _last_step(model, cache, ids), TOLERANCE) if ids.shape[1] > prompt + 1 else 0.0
+    return Run(first[0] - start, decode, error, cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))
+
+
+def _last_step(model: Any, cache: Any, ids: Tensor) -> Tensor:
+    stock = DynamicCache()
+    for index, (keys, values) in enumerate(cache):
+        stock.update(keys[:, :, :-1], values[:, :, :-1], index)
+    with without_cudnn():
+        return model(ids[:, -2:-1], past_key_values=stock).logits[:, -1]  # type: ignore[no-any-return]

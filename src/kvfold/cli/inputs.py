@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from ..errors import CacheError
 
 
@@ -39,8 +41,18 @@ def check_files(save: Path | None, load: Path | None) -> None:
         raise CacheError(f"Cannot load {load}: there is no such file.")
     if save is not None and save.is_dir():
         raise CacheError(f"Cannot save the cache as {save}: it is a folder.")
+    if save is not None and save.is_file() and not _is_cache(save):
+        raise CacheError(f"Cannot save the cache as {save}: that would replace a file that is not a saved cache.")
     if save is not None and not (save.parent.is_dir() and os.access(save.parent, os.W_OK)):
         raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
+
+
+def _is_cache(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            return "kvfold_version" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return path.stat().st_size == 0
 
 
 def typed_lines() -> Iterator[str]:

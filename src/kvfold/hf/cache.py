@@ -48,7 +48,8 @@ class ModelCache(TransformersCache):
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
         """Decoded keys and values by column, a layer at a time."""
-        return ((getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in self.layers)
+        for layer in self.layers:
+            yield layer._by_column() if isinstance(layer, ModelLayer) and layer.is_initialized else (None, None)
 
     @property
     def nbytes(self) -> int:

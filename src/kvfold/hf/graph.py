@@ -42,9 +42,14 @@ class Replayer:
 
     def __init__(self, model: Any, cache: ModelCache) -> None:
         self.model, self.cache = model, cache
-        self.weights = [x.data_ptr() for x in (*model.parameters(), *model.buffers())]
+        self.weights: list[int] = []
         self.is_off = self.has_begun = False
-        if len({x.device for x in model.parameters()}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
+
+    def _inspect(self) -> None:
+        """Walking the model takes milliseconds, which the first token need not wait for."""
+        model, cache, parameters = self.model, self.cache, list(self.model.parameters())
+        self.weights = [x.data_ptr() for x in (*parameters, *model.buffers())]
+        if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
             self._give_up("it spans several devices")
         elif cache._stock:
             self._give_up("it has recurrent layers")
@@ -56,6 +61,8 @@ class Replayer:
     def is_decode_step(self, inputs: dict[str, Any]) -> bool:
         """After the prompt, `generate()` adds only real tokens, so a step needs no mask."""
         has_begun, self.has_begun = self.has_begun, True
+        if has_begun and not self.weights:
+            self._inspect()
         ids = inputs.get("input_ids")
         return has_begun and not self.is_off and ids is not None and ids.shape[1] == 1
 

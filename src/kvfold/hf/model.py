@@ -1,5 +1,6 @@
 """`for_model`: choose a layout for each layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 from ..errors import CacheError, require_int
 from ..formats import Format
 from ..layer import KVLayer
-from ..layouts import Growable, Layout, Ring, Static
+from ..layouts import Growable, Layout, Ring, Static, window_pattern
 from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
@@ -20,7 +21,7 @@ def for_model(
     format: str | Format = "int8",
     policy: None = None,
     max_tokens: int | None = None,
-    window: int | None = None,
+    window: int | Sequence[int] | None = None,
     layout: Layout | None = None,
     *,
     backend: str | None = None,
@@ -29,25 +30,26 @@ def for_model(
 
     Each layer gets what the config asks for: a ring if it slides, and otherwise a growable layout.
     `max_tokens` preallocates that many and refuses more. `window` makes every layer a ring with 4 sinks,
-    unless its own window is no larger. `layout` replaces that of the full layers.
+    unless its own window is no larger; a list such as [0, 512] repeats over the layers, with 0 for no
+    change. `layout` replaces that of the full layers.
 
     The model is switched to kvfold's attention function, which serves other caches as before.
     """
-    for name, value in (("max_tokens", max_tokens), ("window", window)):
-        if value is not None:
-            require_int(name, value, 1)
-    if window is not None and layout is not None:
+    if max_tokens is not None:
+        require_int("max_tokens", max_tokens, 1)
+    if isinstance(window, int) and layout is not None:
         raise CacheError("window and layout both set the layout of the full layers. Pass one of them.")
     plan = Plan(model)
+    windows = window_pattern(window, len(plan.windows))
     layers = [
-        KVLayer(format, _layout(own, plan.text, max_tokens, window, layout), policy, rotary=rotary, backend=backend)
-        for own, rotary in zip(plan.windows, plan.rotaries, strict=True)
+        KVLayer(format, _layout(own, plan.text, max_tokens, asked, layout), policy, rotary=rotary, backend=backend)
+        for own, asked, rotary in zip(plan.windows, windows, plan.rotaries, strict=True)
     ]
     return plan.finish(plan.assemble(layers, max_tokens))
 
 
-def _layout(own: int | None, config: Any, max_tokens: int | None, window: int | None, layout: Layout | None) -> Layout:
-    if window is not None and (own is None or window < own):
+def _layout(own: int | None, config: Any, max_tokens: int | None, window: int, layout: Layout | None) -> Layout:
+    if window and (own is None or window < own):
         return Ring(window, sinks=WINDOW_SINKS)
     if own is None:
         return layout or (Static(max_tokens) if max_tokens else Growable())

@@ -1,5 +1,6 @@
 """Layouts: which slot a token takes, and which tokens a query sees."""
 
 from .contiguous import Growable, Layout, Ring, Static
+from .patterns import window_pattern
 
-__all__ = ["Growable", "Layout", "Ring", "Static"]
+__all__ = ["Growable", "Layout", "Ring", "Static", "window_pattern"]

@@ -32,6 +32,12 @@ def oldest_held(state: State, spec: Spec) -> Tensor:
     return torch.maximum(state.counters[:, :1, OLDEST], overwritten).clamp(min=spec.pinned)
 
 
+def if_held(positions: Tensor, state: State, spec: Spec) -> Tensor:
+    """The positions, with -1 for those that are overwritten or still to come."""
+    is_held = (positions < state.lengths) & ((positions < spec.pinned) | (positions >= oldest_held(state, spec)))
+    return torch.where(is_held, positions, -1)
+
+
 def visible(queries: Tensor, keys: Tensor, spec: Spec) -> Tensor:
     """[batch, queries, keys] from the positions of both, where -1 stands for no token."""
     queries, keys = queries[:, :, None], keys[:, None, :]

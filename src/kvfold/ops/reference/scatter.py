@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from ..update_cache import update_cache
 
-def scatter(targets: list[Tensor], sources: list[Tensor], slots: Tensor) -> None:
+
+def scatter(targets: list[Tensor], sources: list[Tensor], slots: Tensor, token_major: bool) -> None:
     """target[b, :, slots[b, i]] = source[b, :, i] for each pair, wherever the slot is not negative."""
     rows = torch.arange(slots.shape[0], device=slots.device)[:, None]
     tokens = torch.arange(slots.shape[1], device=slots.device)
@@ -14,5 +16,9 @@ def scatter(targets: list[Tensor], sources: list[Tensor], slots: Tensor) -> None
     slots = slots.gather(1, picks)
     writes, slots = (slots >= 0)[:, :, None, None], slots.clamp(min=0)
     for target, source in zip(targets, sources, strict=True):
-        target, source = target.transpose(1, 2), source.transpose(1, 2)
-        target.index_put_((rows, slots), torch.where(writes, source[rows, picks], target[:, :1]))
+        values = torch.where(writes, source.transpose(1, 2)[rows, picks], target[:, :, :1].transpose(1, 2))
+        if token_major:
+            update_cache(target.transpose(1, 2), values, slots)
+        else:
+            heads = torch.arange(target.shape[1], device=slots.device)
+            target.index_put_((rows[:, :, None], heads, slots[:, :, None]), values)

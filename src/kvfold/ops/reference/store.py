@@ -24,30 +24,33 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
         _add_queries(state, spec, q, positions)
         if bounds.longest == NO_LIMIT or bounds.longest + tokens > spec.sinks + spec.recent:
             _calibrate(state, spec, k, positions, ends)
-    for side, coding, x in ((state.k, spec.k, k), (state.v, spec.v, v)):
-        _pack(state, spec, side, coding, x, positions, ends)
-        if side.exact is not None:
-            scatter([side.exact], [x], _slots(positions, ends, spec.sinks, spec.sinks + spec.recent))
+    write(state, spec, k, v, positions, ends)
     state.counters.add_(torch.nn.functional.pad(counts, (0, 2))[:, None])
 
 
-def _slots(positions: Tensor, ends: Tensor, pinned: int, slots: int) -> Tensor:
+def write(state: State, spec: Spec, k: Tensor, v: Tensor, positions: Tensor, ends: Tensor) -> None:
+    """Put tokens at their positions, in rows whose lengths are about to be `ends`."""
+    _pack(state, spec, [(state.k, spec.k, k), (state.v, spec.v, v)], positions, ends)
+    if state.k.exact is not None and state.v.exact is not None:
+        slots = slots_for(positions, ends, spec.sinks, spec.sinks + spec.recent)
+        scatter([state.k.exact, state.v.exact], [k, v], slots, token_major=False)
+
+
+def slots_for(positions: Tensor, ends: Tensor, pinned: int, slots: int) -> Tensor:
     """Where each token goes; -1 for padding, and for a token that its own chunk would overwrite."""
     kept = (positions >= 0) & ((positions < pinned) | (positions >= ends - (slots - pinned)))
     return torch.where(kept, slot_of(positions, pinned, slots), -1)
 
 
-def _pack(
-    state: State, spec: Spec, side: Side, coding: Coding, x: Tensor, positions: Tensor, ends: Tensor
-) -> None:
-    slots = _slots(positions, ends, spec.pinned, state.capacity)
-    if coding.kind == EXACT:
-        scatter([side.codes], [x], slots)
-        return
-    targets = [t for t in side[:3] if t is not None]
-    for block, where in _blocks(x, slots):
-        packed = codecs.encode(frame.enter(block.float(), state.frame, coding, side is state.k), coding)
-        scatter(targets, [t for t in packed if t is not None], where)
+def _pack(state: State, spec: Spec, sides: list[tuple[Side, Coding, Tensor]], positions: Tensor, ends: Tensor) -> None:
+    slots = slots_for(positions, ends, spec.pinned, state.capacity)
+    for side, coding, x in sides:
+        targets = [t for t in side[:3] if t is not None]
+        for block, where in blocks(x, slots):
+            packed: codecs.Packed = (block, None, None)
+            if coding.kind != EXACT:
+                packed = codecs.encode(frame.enter(block.float(), state.frame, coding, side is state.k), coding)
+            scatter(targets, [t for t in packed if t is not None], where, spec.token_major)
 
 
 def _add_queries(state: State, spec: Spec, q: Tensor | None, positions: Tensor) -> None:
@@ -57,7 +60,7 @@ def _add_queries(state: State, spec: Spec, q: Tensor | None, positions: Tensor) 
     power = torch.where(state.lengths[:, :, None] > spec.sinks, stored, 0)
     if q is not None:
         real = (exact_floor(state, spec) == spec.sinks) & (positions >= spec.sinks)
-        for block, counted in _blocks(q, real):
+        for block, counted in blocks(q, real):
             squares = torch.where(counted[:, None, :, None], block.float(), 0).square().sum(2)
             power = power + squares.unflatten(1, (spec.heads, -1)).sum(2)
     stored.copy_(power)
@@ -70,18 +73,18 @@ def _calibrate(state: State, spec: Spec, k: Tensor, positions: Tensor, ends: Ten
     closes = (exact_floor(state, spec) == spec.sinks) & (ends > slots)
     held = position_in(torch.arange(slots, device=k.device), state.lengths, spec.sinks, slots)
     held = torch.where(closes & (held >= spec.sinks), held, -1)
-    blocks = _blocks(k, positions >= spec.sinks)
+    keys = blocks(k, positions >= spec.sinks)
     if state.k.exact is not None:
-        blocks.append((state.k.exact, held >= 0))
+        keys.append((state.k.exact, held >= 0))
     stats = state.frame[..., : spec.k.dim]
-    for row, value in zip((MEAN, GAIN), frame.measure(blocks, stats), strict=True):
+    for row, value in zip((MEAN, GAIN), frame.measure(keys, stats), strict=True):
         stats[:, :, row] = torch.where(closes[:, :, None], value, stats[:, :, row])
     # The codes of these keys were made before there was a frame, and have never been read.
     if state.k.exact is not None:
-        _pack(state, spec, state.k, spec.k, state.k.exact, held, state.lengths)
+        _pack(state, spec, [(state.k, spec.k, state.k.exact)], held, state.lengths)
 
 
-def _blocks(x: Tensor, per_token: Tensor) -> list[tuple[Tensor, Tensor]]:
+def blocks(x: Tensor, per_token: Tensor) -> list[tuple[Tensor, Tensor]]:
     if torch.compiler.is_exporting():  # the number of blocks would fix the length
         return [(x, per_token)]
     return list(zip(x.split(BLOCK, 2), per_token.split(BLOCK, 1), strict=True))

@@ -22,7 +22,7 @@ def add_queries(
     power = tl.where(length > SPEC.sinks, load_row(state, head, QUERY_POWER, SPEC, width), 0.0)
     if q is not None:
         squares = tl.zeros((TILE, width), tl.float32)
-        for start in range(tl.maximum(SPEC.sinks - length, 0) * GROUP, count * GROUP, TILE):
+        for start in tl.range(tl.maximum(SPEC.sinks - length, 0) * GROUP, count * GROUP, TILE, num_stages=3):
             rows = start + tl.arange(0, TILE)
             heads = head % SPEC.heads * GROUP + rows % GROUP
             x = load_vectors(q, head // SPEC.heads, heads, rows // GROUP, rows < count * GROUP, SPEC.k.dim, width)
@@ -66,7 +66,7 @@ def _moment(
             pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
             x = tl.load(pointers, (slots < length)[:, None] & real, 0.0).to(tl.float32) - mean
             total += tl.where((slots < length)[:, None], x * x if SQUARE else x, 0.0)
-    for start in range(tl.maximum(SPEC.sinks - length, 0), count, TILE):
+    for start in tl.range(tl.maximum(SPEC.sinks - length, 0), count, TILE, num_stages=3):
         tokens = start + tl.arange(0, TILE)
         new = load_vectors(k, head // SPEC.heads, head % SPEC.heads, tokens, tokens < count, SPEC.k.dim, mean.shape[1])
         y = new.to(tl.float32) - mean

@@ -36,9 +36,9 @@ def plan_step(spec: Spec, dtype: torch.dtype, heads: int, queries: int, device: 
     elif spec.k.kind == EXACT:
         plan, resident = StepPlan(rows, (128 if _is_hopper(device) else 64) // halved, 128, 4, 3), 2
     elif spec.k.bits == 8:
-        plan, resident = StepPlan(rows, 64 // halved, 128, 2, 3), 4
+        plan, resident = StepPlan(rows, 64 // halved, 64, 2, 3), 4
     else:
-        plan, resident = StepPlan(rows, 64 // halved, 128, 1, 2), 8
+        plan, resident = StepPlan(rows, 64 // halved, 64, 1, 2), 8
     return plan, max(processors * resident // (heads * -(-queries // plan.rows)), 1)
 
 

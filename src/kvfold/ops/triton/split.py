@@ -33,12 +33,12 @@ from .frame import GAIN, MEAN, load_row, rotate
 PEAK = tl.constexpr(2.0**14)
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity", "splits"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "splits", "extra"])
 def split_kernel(
-    state: T, q: T, k: T, v: T, counts: T, parts: T, tokens: T, capacity: T, splits: T, scale: T, softcap: T,
+    state: T, q: T, k: T, v: T, counts: T, parts: T, tokens: T, capacity: T, splits: T, extra: T, scale: T, softcap: T,
     SPEC: tl.constexpr, GROUP: tl.constexpr, SINGLE: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `splits` parts for the slots, then one for the exact tokens, for each query."""
+    """Writes `splits` parts for the slots, then `extra` for the exact tokens, for each query."""
     head, split = tl.program_id(0), tl.program_id(1)
     row = head // SPEC.heads
     rows = tl.program_id(2) * PLAN.rows + tl.arange(0, PLAN.rows)
@@ -48,11 +48,11 @@ def split_kernel(
     positions = tl.where(rows < count * GROUP, first + rows // GROUP, -1)
     heads = head % SPEC.heads * GROUP + rows % GROUP
     exists = rows < tokens * GROUP
-    part = ((head.to(tl.int64) * tokens * GROUP + rows) * (splits + 1) + split) * (SPEC.v.dim + 4)
+    part = ((head.to(tl.int64) * tokens * GROUP + rows) * (splits + extra) + split) * (SPEC.v.dim + 4)
 
-    if split == splits:
+    if split >= splits:
         queries = load_vectors(q, row, heads, rows // GROUP, exists, SPEC.k.dim, padded(SPEC.k.dim))
-        _attend_exact(state, queries, k, v, parts + part, exists, head, positions, first, length, floor, count, scale, softcap, SPEC)
+        _attend_exact(state, queries, k, v, parts + part, exists, head, positions, first, length, floor, count, split - splits, extra, scale, softcap, SPEC)
     else:
         # The stretch follows the row's own length, so a short row in a large cache costs little.
         end = tl.minimum(length, capacity) if SPEC.window > 0 else tl.minimum(floor, length)
@@ -191,9 +191,9 @@ def _query_planes(state: T, q: T, head: T, scale: T, SPEC: tl.constexpr) -> T:
 @triton.jit
 def _attend_exact(
     state: T, q: T, k: T, v: T, parts: T, exists: T, head: T, positions: T, first: T, length: T, floor: T, count: T,
-    scale: T, softcap: T, SPEC: tl.constexpr,
+    share: T, shares: T, scale: T, softcap: T, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The chunk's own tokens, then the sinks and the recent ones."""
+    """One of `shares` shares of the sinks and recent tokens. The last share has the chunk's own."""
     rows: tl.constexpr = q.shape[0]
     width: tl.constexpr = padded(SPEC.v.dim)
     top = tl.full((rows,), LOWEST, tl.float32)
@@ -201,13 +201,14 @@ def _attend_exact(
     out = tl.zeros((width, rows), tl.float32)
     q, index = tl.trans(q), tl.arange(0, 16)
     if k is not None:
-        row, real = head // SPEC.heads, index < count
-        new_keys = load_vectors(k, row, head % SPEC.heads, index, real, SPEC.k.dim, q.shape[0])
-        new_values = tl.trans(load_vectors(v, row, head % SPEC.heads, index, real, SPEC.v.dim, width))
-        top, mass, out = _add(q, new_keys, new_values, positions, length + index, top, mass, out, scale, softcap, SPEC)
+        if share == shares - 1:
+            row, real = head // SPEC.heads, index < count
+            new_keys = load_vectors(k, row, head % SPEC.heads, index, real, SPEC.k.dim, q.shape[0])
+            new_values = tl.trans(load_vectors(v, row, head % SPEC.heads, index, real, SPEC.v.dim, width))
+            top, mass, out = _add(q, new_keys, new_values, positions, length + index, top, mass, out, scale, softcap, SPEC)
     slots: tl.constexpr = SPEC.sinks + SPEC.recent
     if slots > 0:
-        for start in range(0, slots, 16):
+        for start in range(share * 16, slots, shares * 16):
             held = position_in(start + index, length, SPEC.sinks, slots)
             live = (held >= 0) & ((held < SPEC.sinks) | (held >= floor))
             if SPEC.window > 0:

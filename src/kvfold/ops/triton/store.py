@@ -25,8 +25,9 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
         return
     # Many programs share a head, so its frame and length are settled before they start.
     spans = torch.empty((batch * heads, 2), dtype=torch.int32, device=chunk.k.device)
+    tile = min(2**15 // ((1 << (spec.k.dim - 1).bit_length()) * chunk.k.element_size()), 128)  # 32 KB in flight
     claim_kernel[(batch * heads,)](
-        state, q, k, chunk.counts, spans, tokens, state.capacity, bounds.limit, spec, group, num_warps=8
+        state, q, k, chunk.counts, spans, tokens, state.capacity, bounds.limit, spec, group, tile, num_warps=8
     )
     store_many_kernel[(-(-tokens // FEW) * batch * heads,)](state, k, v, spans, tokens, state.capacity, spec, FEW)
 
@@ -46,10 +47,10 @@ def store_few_kernel(
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit"])
 def claim_kernel(
     state: T, q: T, k: T, counts: T, spans: T, tokens: T, capacity: T, limit: T,
-    SPEC: tl.constexpr, GROUP: tl.constexpr,
+    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
-    length, count = _claim(state, q, k, counts, head, tokens, capacity, limit, SPEC, GROUP, 64)
+    length, count = _claim(state, q, k, counts, head, tokens, capacity, limit, SPEC, GROUP, TILE)
     tl.store(spans + 2 * head, length)
     tl.store(spans + 2 * head + 1, count)
 

@@ -1,0 +1,70 @@
+"""Change the format or the layout of layers, keeping what they hold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import decoded, ops
+from .errors import CacheError
+from .formats import Format
+from .layer import KVLayer
+from .layouts import Layout, Ring, window_pattern
+from .ops import reference
+from .ops.addresses import oldest_held
+from .ops.reference.refill import refill
+
+
+def convert(
+    target: Any, format: str | Format | None = None, layout: Layout | None = None, windows: Sequence[int] | None = None
+) -> None:
+    """Convert, in place, a `KVLayer`, a `Cache`, or every `KVLayer` inside a module: all of them or none.
+
+    Contents, positions, dtype and device stay. `windows` is a pattern that repeats over the layers: [0, 8]
+    makes every second one a `Ring(8)`, and leaves the others their layout. A cache from `for_model` takes
+    only a `format`, since its model decides the rest.
+    """
+    if not isinstance(target, nn.Module):
+        target = getattr(getattr(target, "self_attention_cache", target), "_core", target)
+        if isinstance(target, nn.Module) and (layout is not None or windows is not None):
+            raise CacheError("A cache from for_model can change only its format. Pass layout or window to for_model.")
+    layers = [x for x in target.modules() if isinstance(x, KVLayer)] if isinstance(target, nn.Module) else []
+    if not layers:
+        raise CacheError(f"There is no KVLayer to convert in this {type(target).__name__}.")
+    results = []
+    for layer, window in zip(layers, window_pattern(windows, len(layers)), strict=True):
+        chosen = layer.layout if layout is None else layout
+        result = KVLayer(layer.format if format is None else format, chosen, rotary=layer._rotary, backend=layer._backend)
+        if window:
+            result._layout = replace(chosen, window=window) if isinstance(chosen, Ring) else Ring(window, token_major=chosen.token_major)
+        if layer._held is not None:
+            with ops.running_on(layer._held.device):
+                _copy(layer, result)
+        results.append(result)
+    for layer, result in zip(layers, results, strict=True):
+        layer._format, layer._layout = result.format, result.layout
+        layer._install(result._held, result._tensors)
+        layer._recount()
+
+
+def _copy(old: KVLayer, new: KVLayer) -> None:
+    held, state = old._require_held("convert"), old._state
+    spec = held.spec
+    new.allocate(held.batch, spec.heads, spec.k.dim, spec.v.dim, dtype=held.dtype, device=held.device, tokens=max(*old.lengths, 1))
+    new_spec, oldest = new._require_held("convert").spec, oldest_held(state, spec)
+    # Positions from `spec.pinned` up to `oldest` are gone.
+    has_gap = oldest > spec.pinned
+    needed = (state.lengths - new_spec.window).clamp(min=new_spec.pinned) if new_spec.window else torch.zeros_like(oldest)
+    if (has_gap & ((oldest > needed) | (new_spec.pinned > spec.pinned))).any():
+        raise CacheError(
+            f"Cannot convert to {new.layout}: it needs tokens from position {spec.pinned} to {int(oldest.max()) - 1} "
+            "that are gone. Choose a window and sinks that the held tokens cover."
+        )
+    start = torch.maximum(oldest * has_gap, state.lengths - (new.capacity - new_spec.pinned))
+    positions: Tensor = decoded.held_positions(state, spec)
+    positions = torch.where((positions < new_spec.pinned) | (positions >= start), positions, -1)
+    if positions.shape[1]:
+        k, v = reference.unpack(state, spec, positions, held.dtype)
+        refill(new._state, new_spec, state, spec, k, v, positions, start)

@@ -1,0 +1,110 @@
+"""The command line, with the real tokenizer and, where the answer does not matter, a tiny model."""
+
+import io
+import json
+import re
+
+import pytest
+import torch
+import transformers as tf
+
+import kvfold
+from kvfold import cli
+from kvfold.formats import NAMES
+from models import tiny
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("model"), tf.AutoTokenizer.from_pretrained(cli.DEFAULT_MODEL)
+    tokenizer.save_pretrained(folder)
+    tiny(vocab_size=len(tokenizer), max_position_embeddings=2000).save_pretrained(folder)
+    return ["--model", folder, "--max-new-tokens", 4]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs it in this process. Returns its exit code, stdout and stderr."""
+
+    def call(*args):
+        monkeypatch.setattr("sys.argv", ["kvfold", *map(str, args)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_a_document_is_read_once_and_asked_about_later(command, tmp_path):
+    (tmp_path / "note.txt").write_text("My dog is called Biscuit. My cat is called Pickle.")
+    saved, short = tmp_path / "note.kv", ["--max-new-tokens", 12]
+    code, out, err = command("generate", "What is my dog called?", "--file", tmp_path / "note.txt", "--format", "int4", "--save-cache", saved, *short)
+    assert (code, "Biscuit" in out) == (0, True)
+    assert re.fullmatch(r"int4 cache: .*B for \d+ tokens, stock cache .*B .*[\d.]+ tokens/s \| back end: \w+.*", err.splitlines()[-1])
+    code, out, err = command("generate", "What is my cat called?", "--load-cache", saved, *short)
+    assert (code, "Pickle" in out, "int4 cache" in err) == (0, True, True)
+
+
+def test_chat_keeps_one_cache_in_the_form_of_the_template(command, small, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("First [bold]\n\nSecond\n"))
+    code, _, err = command("chat", *small, "--save-cache", tmp_path / "chat.kv")
+    assert (code, err.count("int8 cache")) == (0, 2)
+    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(small[1]), tf.AutoTokenizer.from_pretrained(small[1])
+    cache = kvfold.load(tmp_path / "chat.kv", model)
+    turns = r".*user\nFirst \[bold\]<\|im_end\|>\n<\|im_start\|>assistant\n.+<\|im_end\|>\n<\|im_start\|>user\nSecond<.*"
+    assert re.fullmatch(turns, tokenizer.decode(cache.input_ids[0]), re.DOTALL)
+    assert cache.get_seq_length() == cache.input_ids.shape[1] - 1
+
+
+def test_a_long_file_shows_progress_however_it_was_saved(command, small, tmp_path):
+    text, answers = "Il était une fois.\n" * 150, set()
+    for data in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")):
+        (tmp_path / "text.txt").write_bytes(data)
+        code, out, err = command("generate", "Go on.", "--file", tmp_path / "text.txt", *small)
+        answers.add((code, out, re.search(r"Reading 1,\d+ tokens", err)[0]))
+    assert [code for code, *_ in answers] == [0]
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["Hi", "--format", "int5"], "'int5'.*int4"),
+        (["Hi", "--model", "./no/such/model"], "no/such/model"),
+        (["Hi", "--file", "[red]missing.txt"], r"\[red\]missing.txt.*No such file"),
+        (["Hi", "--file", "."], "directory"),
+        (["Hi", "--file", "empty.txt"], "empty.txt is empty"),
+        (["Hi", "--file", "latin.txt"], "latin.txt is not UTF-8"),
+        (["Hi", "--file", "long.txt"], r"[\d,]+ tokens.*2,000"),
+        (["Hi", "--file", "huge.txt"], "characters.*2,000"),
+        ([" "], "prompt is empty"),
+        (["Hi", "--load-cache", "missing.kv"], "missing.kv"),
+        (["Hi", "--load-cache", "long.txt"], "no saved cache"),
+        (["Hi", "--save-cache", "no/such/folder.kv"], "not a folder"),
+        (["Hi", "--file", "note.txt", "--save-cache", "note.txt"], "not a saved cache"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(command, small, tmp_path, monkeypatch, args, cause):
+    monkeypatch.chdir(tmp_path)
+    files = {"empty": b"\n", "latin": b"caf\xe9", "long": b"word " * 2500, "huge": b"word " * 10**6, "note": b"Keep me."}
+    for name, data in files.items():
+        (tmp_path / f"{name}.txt").write_bytes(data)
+    code, out, err = command("generate", *small, *args)
+    assert (code, out) == (1, "")
+    assert re.fullmatch(f"Error: .*{cause}.*\n", err)
+
+
+def test_help_lists_every_format(command):
+    _, out, _ = command("generate", "--help")
+    assert all(name in out for name in NAMES)
+
+
+def test_bench_prints_json_or_tables(command):
+    code, out, _ = command("bench", "--small", "--json")
+    results = json.loads(out)
+    assert (code, list(results)) == (0, ["machine", "attention", "writes", "memory", "generate", "load"])
+    assert results["machine"]["torch"] == torch.__version__
+    assert all(row["speedup"] == row["peer_us"] / row["attend_us"] for row in results["attention"])
+    assert [row["cache"] for row in results["generate"]] == ["DynamicCache", "exact", "int4"]
+    code, out, _ = command("bench", "memory", "--small")
+    assert (code, "Growable" in out) == (0, True)
