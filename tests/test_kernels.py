@@ -60,19 +60,19 @@ def test_both_back_ends_write_the_same_bytes(format):
     """With an odd head size there is no rotation, and with few tokens no statistics, to round differently."""
     _, k, v = tokens(7, batch=2, dim=33)
     k[0, 0, 0], k[0, 0, 1], v[1] = 0, 3, v[1] * torch.logspace(-4, 4, 33, device=DEVICE)
-    layers = [KVLayer(Format(format, sinks=0, recent=0), Static(8), backend=name) for name in ("triton", "reference")]
+    layers = [KVLayer(Format(format, sinks=0, recent=0), Static(7), backend=name) for name in ("triton", "reference")]
     for layer in layers:
         layer.append(k, v)
     for (name, ours), (_, theirs) in zip(*(layer.named_buffers() for layer in layers), strict=True):
         assert torch.equal(ours, theirs), name
 
 
-@pytest.mark.parametrize("chunks", [[100], [20] + [1] * 50])
+@pytest.mark.parametrize("chunks", [[200], [20, 40, 1, 1, 7], [2, 66, 1]])
 def test_both_back_ends_measure_the_same_frame(chunks):
     q, k, v = tokens(sum(chunks), heads=(2, 1), dim=16)
     k[..., 3], k[..., 7], q[..., 3] = k[..., 3] * 30, k[..., 7] + 200, q[..., 3] / 30
     rotary = kvfold.Rotary(1e6 ** -(torch.arange(8) / 8))
-    layers = [KVLayer("int4", Static(100), rotary=rotary, backend=name) for name in ("triton", "reference")]
+    layers = [KVLayer("int4", Static(200), rotary=rotary, backend=name) for name in ("triton", "reference")]
     for layer in layers:
         for index, count in enumerate(chunks):
             layer(*cut((q, k, v), sum(chunks[:index]), sum(chunks[:index]) + count))

@@ -156,3 +156,18 @@ def test_version_1_files_still_open():
     cache = kvfold.load(DATA / "version-1-model" / "cache.safetensors", model)
     ours = run(model.generate, {"input_ids": cache.input_ids, "attention_mask": cache.attention_mask}, cache, new=1)
     torch.testing.assert_close(ours.logits[0], wanted["logits"], atol=1e-4, rtol=0)
+
+
+def test_a_file_holds_no_trace_of_cropped_or_earlier_tokens(path):
+    layers, qkv = [KVLayer("int8", Static(64)) for _ in range(2)], tokens(9, batch=2)
+    valid = torch.arange(9, device=DEVICE) < torch.tensor([[9], [3]], device=DEVICE)
+    layers[0](*tokens(40, batch=2))
+    layers[0].reset()
+    for layer in layers:
+        layer(*qkv, valid)
+    layers[0].append(*tokens(5, batch=2)[1:])
+    layers[0].crop(-5)
+    Cache(layers).save(path)
+    tensors = load_file(path)
+    for name in ("key_codes", "key_scales", "key_exact", "value_codes", "value_scales", "value_exact"):
+        assert torch.equal(tensors[f"layers.0.{name}"], tensors[f"layers.1.{name}"]), name

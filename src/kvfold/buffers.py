@@ -1,7 +1,7 @@
 """The one list of tensors that a layer holds. Counting, growing, copying and saving all walk it."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ def make_spec(format: Format, layout: Layout, heads: int, key_dim: int, value_di
     return Spec(key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, layout.token_major)
 
 
+@lru_cache(maxsize=16)  # a model asks the same for each of its layers
 def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each tensor."""
     records = (batch, slots, spec.heads) if spec.token_major else (batch, spec.heads, slots)
@@ -44,12 +45,15 @@ def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> dict[str
 def allocate(
     spec: Spec, batch: int, slots: int, dtype: torch.dtype, device: torch.device, rotary: Rotary | None
 ) -> dict[str, Tensor]:
-    return {
-        name: neutral_frame(spec.k.dim, spec.v.dim, rotary, device).expand(shape).clone()
-        if name == "frame"
-        else torch.zeros(shape, dtype=kind, device=device)
-        for name, (shape, kind) in describe(spec, batch, slots, dtype).items()
-    }
+    tensors = {}
+    for name, (shape, kind) in describe(spec, batch, slots, dtype).items():
+        if name == "frame":
+            tensors[name] = neutral_frame(spec.k.dim, spec.v.dim, rotary, device).expand(shape).clone()
+        else:
+            # No result depends on a dead slot, and on a GPU the launches that clear them would slow a short prompt.
+            make = torch.empty if device.type == "cuda" and name != "counters" else torch.zeros
+            tensors[name] = make(shape, dtype=kind, device=device)
+    return tensors
 
 
 def first_slots(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, Tensor]:

@@ -33,7 +33,8 @@ class Ticket:
 
 
 def is_traced() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    # torch 2.11 answers `is_exporting()` with True under any compiler, so its flag is read where there is one.
+    return torch.compiler.is_compiling() and not getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
 def owner_of(ticket: Tensor) -> Any:

@@ -14,12 +14,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from . import buffers
+from . import buffers, decoded
 from .errors import CacheError
 from .formats import Format, Rotary
 from .layer import KVLayer
 from .layouts import Growable, Ring, Static
-from .ops.state import PARTNER
+from .ops.addresses import exact_positions, if_held
+from .ops.state import PARTNER, Spec
 from .storage import Held
 
 VERSION = 1
@@ -38,7 +39,7 @@ class Saved(NamedTuple):
 
 
 def snapshot(layers: Sequence[KVLayer]) -> Saved:
-    """The layers' settings, and views of the slots that they use."""
+    """The layers' settings, and what they hold."""
     entries, tensors = [], {}
     for index, layer in enumerate(layers):
         kind = next(name for name, layout in _LAYOUTS.items() if isinstance(layer.layout, layout))
@@ -55,10 +56,23 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
                 "dtype": str(held.dtype).removeprefix("torch."),
                 "capacity": layer.capacity,
             }
-            used = buffers.first_slots(layer._tensors, held.spec, min(max(layer.lengths), layer.capacity))
-            tensors |= {f"layers.{index}.{name}": x for name, x in used.items()}
+            tensors |= {f"layers.{index}.{name}": x for name, x in _live_tensors(layer, held.spec).items()}
         entries.append(entry)
     return Saved({"layers": entries}, tensors)
+
+
+def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
+    """Copies on the CPU. Dead slots are cleared, so that no cropped or earlier text leaves with the file."""
+    used = buffers.first_slots(layer._tensors, spec, min(max(layer.lengths), layer.capacity))
+    tensors = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in used.items()}
+    state, copied = layer._state, buffers.as_state(tensors, spec)
+    dead = (decoded.slot_positions(state, spec) < 0)[:, None, : copied.capacity].cpu()
+    dead_exact = (if_held(exact_positions(state, spec), state, spec) < 0)[:, None].cpu()
+    for side in (copied.k, copied.v):
+        for x, mask in zip(side, (dead, dead, dead, dead_exact), strict=True):
+            if x is not None:
+                x[mask.expand(x.shape[:3])] = 0
+    return tensors
 
 
 def write(path: File, saved: Saved) -> None:

@@ -20,6 +20,7 @@ from .timing import Row, now, require_close
 
 SHAPES = ((1, 1024), (1, 131072), (4, 32768))
 SMALL = ((1, 256),)
+CACHES = ("DynamicCache", "exact", "int4")
 # bf16 rounding through 32 random layers gives a few hundredths, and unrelated logits would give 1.4.
 TOLERANCE = 0.15
 
@@ -36,14 +37,15 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     model, steps = random_llama(device, small), 16 if small else 256
     for batch, tokens in SMALL if small else SHAPES:
         ids = torch.randint(1, model.config.vocab_size, (batch, tokens + steps + 1), device=device)
+        for name in CACHES:
+            _run(model, name, ids[:, : 128 + 5], 128)  # compiles the kernels
+        # A short prefill is noisy, so the caches take turns at it many times.
+        turns = range(20 if tokens <= 4096 and not small else 0)
+        prefills = [{name: _run(model, name, ids[:, : tokens + 1], tokens).prefill for name in CACHES} for _ in turns]
         results = {}
-        for name in ("DynamicCache", "exact", "int4"):
-            run = functools.partial(_run, model, name)
-            run(ids[:, : 128 + 5], 128)  # compiles the kernels
-            # A short prefill is over before the clocks settle, so it is repeated.
-            prefills = [run(ids[:, : tokens + 1], tokens).prefill for _ in range(10 if tokens <= 4096 else 0)]
-            result = run(ids, tokens)
-            results[name] = result._replace(prefill=statistics.median([*prefills, result.prefill]))
+        for name in CACHES:
+            result = _run(model, name, ids, tokens)
+            results[name] = result._replace(prefill=statistics.median([result.prefill, *(turn[name] for turn in prefills)]))
             stock, ours = results["DynamicCache"], results[name]
             yield {
                 "shape": f"{batch} x {tokens}",

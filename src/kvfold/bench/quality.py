@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, STEPS, SHORT, LONG = 1536, 256, 20, 5000
 FORMATS = ("exact", "fp8", "int8", "k8v4", "int4", "k4v2", "plain-int8")
 # Back end, key axis, value axis. Groups of 64 take the same 4.5 bits a value as int4 does here.
-PEERS = (("hqq", 0, 0), ("hqq", 0, 1), ("hqq", 1, 1), ("quanto", 0, 0), ("quanto", -1, 0))
+PEERS = (("hqq", 0, 0), ("hqq", 0, 1), ("hqq", 1, 1), ("quanto", 0, 0), ("quanto", -1, 0), ("quanto", -1, -1))
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import CacheError
 from ..ops.state import GAIN, KEEPS_MEAN, PARTNER, SIGN
 
-# Radians a token. A faster channel turns away from the mean measured on a prompt, so it keeps none.
+# Radians a token. A faster channel turns away from the mean measured on a prompt, so it keeps only a share.
 SLOW = 1 / 4000
 _SIGN_BITS = int.from_bytes(hashlib.sha256(b"kvfold").digest(), "little")
 

@@ -1,7 +1,7 @@
 """The operations on a layer's state, and the choice of the back end that runs them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ import torch
 from ..errors import CacheError
 
 BACKENDS = ("reference", "triton")
+_AS_IT_IS = nullcontext()
 
 
 @cache
@@ -40,12 +41,15 @@ def is_recording(device: torch.device) -> bool:
     return torch.compiler.is_exporting() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-@contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
+def running_on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, and autocast would round the fp32 arithmetic."""
-    with ExitStack() as stack:
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            stack.enter_context(torch.cuda.device(device))
-        if device.type != "meta" and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+    kind = device.type
+    is_elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    return _switched(device, is_elsewhere) if is_elsewhere or is_autocast else _AS_IT_IS
+
+
+@contextmanager
+def _switched(device: torch.device, is_elsewhere: bool) -> Iterator[None]:
+    with torch.cuda.device(device) if is_elsewhere else _AS_IT_IS, torch.autocast(device.type, enabled=False):
         yield

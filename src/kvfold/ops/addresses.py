@@ -26,6 +26,13 @@ def exact_floor(state: State, spec: Spec) -> Tensor:
     return torch.maximum(state.counters[:, :1, FLOOR], state.lengths - spec.recent).clamp(min=spec.sinks)
 
 
+def exact_positions(state: State, spec: Spec) -> Tensor:
+    """[batch, sinks + recent]: what each slot of the exact buffer holds, or -1."""
+    slots = spec.sinks + spec.recent
+    held = position_in(torch.arange(slots, device=state.counters.device), state.lengths, spec.sinks, slots)
+    return torch.where((held < spec.sinks) | (held >= exact_floor(state, spec)), held, -1)
+
+
 def oldest_held(state: State, spec: Spec) -> Tensor:
     """[batch, 1]. Positions from `spec.pinned` up to this one have been overwritten."""
     overwritten = state.lengths - (state.capacity - spec.pinned)

@@ -20,6 +20,11 @@ FEW = 16
 NO_LIMIT = 2**31 - 1
 # With fewer keys than this a spread is noise, and the frame stays neutral.
 MIN_CALIBRATION = 8
+# A fast rotary channel's mean fits the n keys measured and none of those to come. Supposing this many more,
+# the best single value for all of them is n / (n + HORIZON) of it.
+HORIZON = 1024
+# How far, in steps, each end of a grid of under 8 bits is tried inside the vector's extreme.
+INSETS = (0.1, 0.6)
 # No channel's power counts as less than this share of the typical channel's.
 POWER_FLOOR = 1e-4
 

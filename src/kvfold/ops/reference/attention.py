@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..addresses import chunk_positions, exact_floor, first_query, position_in, visible
+from ..addresses import chunk_positions, exact_floor, exact_positions, first_query, position_in, visible
 from ..state import Bounds, Chunk, Partial, Side, Softmax, Spec, State
 from . import codecs, frame
 from .codecs import Vectors
@@ -39,10 +39,7 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
 
     exact = [] if k is None or v is None else [(k, v, positions)]
     if state.k.exact is not None and state.v.exact is not None:
-        count = spec.sinks + spec.recent
-        held = position_in(_arange(slice(0, count), q), state.lengths, spec.sinks, count)
-        held = torch.where((held < spec.sinks) | (held >= floor), held, -1)
-        exact.append((state.k.exact, state.v.exact, held))
+        exact.append((state.k.exact, state.v.exact, exact_positions(state, spec)))
     if exact:
         keys, values, held = (torch.cat(x, axis) for x, axis in zip(zip(*exact, strict=True), (2, 2, 1), strict=True))
         seen = visible(positions, held, spec)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..state import AFFINE, EXACT, FP8, Coding
+from ..state import AFFINE, EXACT, FP8, INSETS, UNIFORM, Coding
 
 TINY = 2.0**-126
 FP8_MAX = 448.0
@@ -29,6 +29,8 @@ def encode(x: Tensor, coding: Coding) -> Packed:
     """Pack fp32 vectors. One that holds a NaN or an infinity gets a NaN scale."""
     poison = (x - x).sum(-1, keepdim=True)
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    if coding.kind == UNIFORM and coding.bits < 8:
+        low, high = _narrow(x, low, high, 2**coding.bits - 1)
     x = pad(x, (0, coding.words * 16 // coding.bits - coding.dim))
     if coding.kind == FP8:
         scale = _divide(torch.maximum(high, -low), FP8_MAX).clamp(min=TINY)
@@ -42,7 +44,7 @@ def encode(x: Tensor, coding: Coding) -> Packed:
         codes = (x * (1 / scale) + zero).round().clamp(-128, 127)
         return codes.to(torch.int8), scale + poison, zero.to(torch.int8)
     top = 2**coding.bits - 1
-    # The grid is rounded outward first, so that 16-bit scales clip nothing.
+    # The grid is rounded outward first, so that 16-bit scales clip nothing more.
     low = _to_bf16_grid(low, away=low < 0)
     scale = _divide(high - low, top).clamp(min=TINY)
     scale = _to_bf16_grid(scale, away=scale > 0)
@@ -52,6 +54,22 @@ def encode(x: Tensor, coding: Coding) -> Packed:
     for index, plane in enumerate(planes[1:], 1):
         packed = packed | (plane << index * coding.bits)
     return packed, torch.cat([scale + poison, low], -1).bfloat16(), None
+
+
+def _narrow(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Better ends for a coarse grid than the extremes: the best of four insets, refitted by least squares."""
+    step = _divide(high - low, top).clamp(min=TINY)
+    y = ((x - low) / step)[..., None, :]
+    index = torch.arange(4, device=x.device)[:, None]
+    below, above = (INSETS[0] + (INSETS[1] - INSETS[0]) * bit.float() for bit in (index // 2, index % 2))
+    size = 1 - (below + above) / top
+    codes = ((y - below) / size).round().clamp(0, top)
+    best = (codes * size + below - y).square().sum(-1, keepdim=True).argmin(-2, keepdim=True)
+    codes, y = codes.take_along_dim(best, -2)[..., 0, :], y[..., 0, :]
+    centre = codes.mean(-1, keepdim=True)
+    slope = ((codes - centre) * y).sum(-1, keepdim=True) / (codes - centre).square().sum(-1, keepdim=True).clamp(min=1e-6)
+    low = low + step * (y.mean(-1, keepdim=True) - slope * centre)
+    return low, low + step * slope * top
 
 
 class Vectors(NamedTuple):

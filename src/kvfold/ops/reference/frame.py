@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..state import GAIN, KEEPS_MEAN, MEAN, MIN_CALIBRATION, PARTNER, POWER_FLOOR, QUERY_POWER, SIGN, Coding
+from ..state import GAIN, HORIZON, KEEPS_MEAN, MEAN, MIN_CALIBRATION, PARTNER, POWER_FLOOR, QUERY_POWER, SIGN, Coding
 
 
 @cache
@@ -60,7 +60,8 @@ def measure(keys: list[tuple[Tensor, Tensor]], stats: Tensor) -> tuple[Tensor, T
 
     query_power = stats[:, :, QUERY_POWER]
     count = torch.cat([real for _, real in keys], 1).sum(1)[:, None, None]
-    mean = moment(torch.zeros_like(query_power), 1) / count * stats[:, :, KEEPS_MEAN]
+    mean = moment(torch.zeros_like(query_power), 1) / count
+    mean = mean * torch.where(stats[:, :, KEEPS_MEAN] > 0, 1, count / (count + HORIZON))
     key_power = moment(mean, 2)
 
     def level(power: Tensor) -> Tensor:

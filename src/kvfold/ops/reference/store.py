@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..addresses import chunk_positions, exact_floor, position_in, slot_of
+from ..addresses import chunk_positions, exact_floor, exact_positions, slot_of
 from ..state import EXACT, GAIN, MEAN, NO_LIMIT, QUERY_POWER, Bounds, Chunk, Coding, Side, Spec, State
 from . import codecs, frame
 from .scatter import scatter
 
 # Tokens packed at once, which bounds the fp32 copies.
-BLOCK = 4096
+BLOCK = 1024
 
 
 def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
@@ -71,7 +71,7 @@ def _calibrate(state: State, spec: Spec, k: Tensor, positions: Tensor, ends: Ten
     assert state.frame is not None
     slots = spec.sinks + spec.recent
     closes = (exact_floor(state, spec) == spec.sinks) & (ends > slots)
-    held = position_in(torch.arange(slots, device=k.device), state.lengths, spec.sinks, slots)
+    held = exact_positions(state, spec)
     held = torch.where(closes & (held >= spec.sinks), held, -1)
     keys = blocks(k, positions >= spec.sinks)
     if state.k.exact is not None:

@@ -10,68 +10,91 @@ from .common import T, exact_pointers, load_vectors, padded
 from .frame import GAIN, KEEPS_MEAN, MEAN, PARTNER, QUERY_POWER, SIGN, frame_row, load_row
 
 MIN_CALIBRATION = tl.constexpr(names.MIN_CALIBRATION)
+HORIZON = tl.constexpr(float(names.HORIZON))
 LOG_FLOOR = tl.constexpr(math.log(names.POWER_FLOOR))
 
 
 @triton.jit
-def add_queries(
-    state: T, q: T, head: T, length: T, count: T, SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr
-) -> T:
-    """Add the chunk's queries to the head's sum of squares, and return the sum, [1, width]."""
+def sums(
+    state: T, q: T, k: T, head: T, length: T, count: T, share: T, shares: T,
+    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+) -> T:  # fmt: skip
+    """One of `shares` shares of the sums over tokens after the sinks: query squares, keys and key squares.
+
+    Keys count only in the write that fixes the frame, and then the first share has those held exact too.
+    """
     width: tl.constexpr = padded(SPEC.k.dim)
-    power = tl.where(length > SPEC.sinks, load_row(state, head, QUERY_POWER, SPEC, width), 0.0)
+    row, first = head // SPEC.heads, tl.maximum(SPEC.sinks - length, 0)
+    query_squares = tl.zeros((TILE, width), tl.float32)
     if q is not None:
-        squares = tl.zeros((TILE, width), tl.float32)
-        for start in tl.range(tl.maximum(SPEC.sinks - length, 0) * GROUP, count * GROUP, TILE, num_stages=3):
+        for start in tl.range(first * GROUP + share * TILE, count * GROUP, shares * TILE, num_stages=3):
             rows = start + tl.arange(0, TILE)
             heads = head % SPEC.heads * GROUP + rows % GROUP
-            x = load_vectors(q, head // SPEC.heads, heads, rows // GROUP, rows < count * GROUP, SPEC.k.dim, width)
-            squares += x.to(tl.float32) * x.to(tl.float32)
-        power += tl.sum(squares, 0, keep_dims=True)
-    tl.debug_barrier()  # every warp has read the old sum
-    _store_row(state, head, QUERY_POWER, power, SPEC)
-    return power
+            x = load_vectors(q, row, heads, rows // GROUP, rows < count * GROUP, SPEC.k.dim, width).to(tl.float32)
+            query_squares += x * x
+    query_sum = tl.sum(query_squares, 0, keep_dims=True)
+
+    keys, squares = tl.zeros((TILE, width), tl.float32), tl.zeros((TILE, width), tl.float32)
+    if closes(length, count, SPEC):
+        pivot = _pivot(state, k, head, length, SPEC)
+        if SPEC.recent > 0:
+            # The exact buffer has not wrapped yet, so a position is its own slot.
+            for start in range(SPEC.sinks, tl.where(share == 0, length, 0), TILE):
+                slots = start + tl.arange(0, TILE)
+                pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
+                held = tl.load(pointers, (slots < length)[:, None] & real, 0.0).to(tl.float32)
+                held = tl.where((slots < length)[:, None], held - pivot, 0.0)
+                keys, squares = keys + held, squares + held * held
+        for start in tl.range(first + share * TILE, count, shares * TILE, num_stages=3):
+            tokens = start + tl.arange(0, TILE)
+            new = load_vectors(k, row, head % SPEC.heads, tokens, tokens < count, SPEC.k.dim, width).to(tl.float32)
+            new = tl.where((tokens < count)[:, None], new - pivot, 0.0)
+            keys, squares = keys + new, squares + new * new
+    return query_sum, tl.sum(keys, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True)
 
 
 @triton.jit
-def measure(
-    state: T, k: T, head: T, length: T, count: T, query_power: T, SPEC: tl.constexpr, TILE: tl.constexpr
+def closes(length: T, count: T, SPEC: tl.constexpr) -> T:
+    """Whether this write leaves an open row with a token that is no longer exact."""
+    return length + count > SPEC.sinks + SPEC.recent
+
+
+@triton.jit
+def settle(
+    state: T, k: T, head: T, length: T, count: T, query_power: T, key_sum: T, key_squares: T, SPEC: tl.constexpr
 ) -> None:
-    """Set the mean and gain from the keys after the sinks: those held exact, and the chunk's."""
+    """Record the whole `sums`; and if it is time, set the mean and gain from them."""
     width: tl.constexpr = padded(SPEC.k.dim)
-    keys = length + count - SPEC.sinks
-    mean = _moment(state, k, head, length, count, tl.zeros((1, width), tl.float32), False, SPEC, TILE) / keys
-    mean *= load_row(state, head, KEEPS_MEAN, SPEC, width)
-    key_power = _moment(state, k, head, length, count, mean, True, SPEC, TILE)
-    partner = load_row(state, head, PARTNER, SPEC, width).to(tl.int32)
-    spread = tl.exp((_level(key_power, partner, SPEC) - _level(query_power, partner, SPEC)) * 0.25)
-    usable = (keys >= MIN_CALIBRATION) & (tl.sum(key_power) < float("inf"))
-    total = tl.sum(query_power)
-    spread = tl.where(usable & (total > 0) & (total < float("inf")), spread, 1.0)
-    channels = tl.arange(0, width)[None, :]
-    sign = tl.load(frame_row(state, head, SIGN, SPEC) + channels, channels < SPEC.k.dim, 1.0)
-    _store_row(state, head, MEAN, tl.where(usable, mean, 0.0), SPEC)
-    _store_row(state, head, GAIN, spread * sign, SPEC)
+    query_power += tl.where(length > SPEC.sinks, load_row(state, head, QUERY_POWER, SPEC, width), 0.0)
+    tl.debug_barrier()  # every warp has read the old sum
+    _store_row(state, head, QUERY_POWER, query_power, SPEC)
+    if closes(length, count, SPEC):
+        keys = length + count - SPEC.sinks
+        true_mean = _pivot(state, k, head, length, SPEC) + key_sum / keys
+        mean = true_mean * tl.where(load_row(state, head, KEEPS_MEAN, SPEC, width) > 0, 1.0, keys / (keys + HORIZON))
+        key_power = tl.abs(key_squares - key_sum * key_sum / keys) + (true_mean - mean) * (true_mean - mean) * keys
+        partner = load_row(state, head, PARTNER, SPEC, width).to(tl.int32)
+        spread = tl.exp((_level(key_power, partner, SPEC) - _level(query_power, partner, SPEC)) * 0.25)
+        usable = (keys >= MIN_CALIBRATION) & (tl.sum(key_power) < float("inf"))
+        total = tl.sum(query_power)
+        spread = tl.where(usable & (total > 0) & (total < float("inf")), spread, 1.0)
+        channels = tl.arange(0, width)[None, :]
+        sign = tl.load(frame_row(state, head, SIGN, SPEC) + channels, channels < SPEC.k.dim, 1.0)
+        _store_row(state, head, MEAN, tl.where(usable, mean, 0.0), SPEC)
+        _store_row(state, head, GAIN, spread * sign, SPEC)
 
 
 @triton.jit
-def _moment(
-    state: T, k: T, head: T, length: T, count: T, mean: T, SQUARE: tl.constexpr, SPEC: tl.constexpr, TILE: tl.constexpr
-) -> T:
-    total = tl.zeros((TILE, mean.shape[1]), tl.float32)
+def _pivot(state: T, k: T, head: T, length: T, SPEC: tl.constexpr) -> T:
+    """The first key that counts. Sums are of differences from it, or a large offset would drown the spread."""
+    one = tl.zeros((1,), tl.int32)
+    is_new = one + length <= SPEC.sinks
+    pivot = load_vectors(k, head // SPEC.heads, head % SPEC.heads, one + SPEC.sinks - length, is_new, SPEC.k.dim, padded(SPEC.k.dim))
+    pivot = pivot.to(tl.float32)
     if SPEC.recent > 0:
-        # The exact buffer has not wrapped yet, so a position is its own slot.
-        for start in range(SPEC.sinks, length, TILE):
-            slots = start + tl.arange(0, TILE)
-            pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
-            x = tl.load(pointers, (slots < length)[:, None] & real, 0.0).to(tl.float32) - mean
-            total += tl.where((slots < length)[:, None], x * x if SQUARE else x, 0.0)
-    for start in tl.range(tl.maximum(SPEC.sinks - length, 0), count, TILE, num_stages=3):
-        tokens = start + tl.arange(0, TILE)
-        new = load_vectors(k, head // SPEC.heads, head % SPEC.heads, tokens, tokens < count, SPEC.k.dim, mean.shape[1])
-        y = new.to(tl.float32) - mean
-        total += tl.where((tokens < count)[:, None], y * y if SQUARE else y, 0.0)
-    return tl.sum(total, 0, keep_dims=True)
+        pointers, real = exact_pointers(state.k, head, one + SPEC.sinks, SPEC, SPEC.k.dim)
+        pivot += tl.load(pointers, ~is_new[:, None] & real, 0.0).to(tl.float32)
+    return pivot
 
 
 @triton.jit

@@ -8,8 +8,10 @@ speed: unpacking is one AND for two codes, with no conversion.
 import triton
 import triton.language as tl
 
+from ..state import INSETS
 from .common import AFFINE, EXACT, FP8, INTERPRETED, UNIFORM, T, padded
 
+SMALL_INSET, LARGE_INSET = map(tl.constexpr, INSETS)
 TINY = tl.constexpr(2.0**-126)
 # Adding this to a small fp32 number, and taking it away again, rounds half to even.
 ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -135,6 +137,8 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
         tl.store(side.zeros + records, zero.to(tl.int8), mask)
     else:
         top: tl.constexpr = (1 << BITS) - 1.0
+        if BITS < 8:
+            low, high = _narrow(x, low, high, top, DIM)
         low_bits = (low.to(tl.int32, bitcast=True) + tl.where(low < 0, 0xFFFF, 0)) & -0x10000
         low = low_bits.to(tl.float32, bitcast=True)
         scale_bits = (tl.maximum(tl.div_rn(high - low, top), TINY).to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
@@ -148,6 +152,30 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
     columns = tl.arange(0, words.shape[1])[None, :]
     pointers = side.codes.to(tl.pointer_type(tl.int16)) + records[:, None] * count + columns
     tl.store(pointers, words.to(tl.int16), mask[:, None] & (columns < count))
+
+
+@triton.jit
+def _narrow(x: T, low: T, high: T, TOP: tl.constexpr, DIM: tl.constexpr) -> T:
+    real = tl.arange(0, x.shape[1])[None, :] < DIM
+    step = tl.maximum(tl.div_rn(high - low, TOP), TINY)
+    y = tl.where(real, (x - low[:, None]) * (1.0 / step)[:, None], 0.0)
+    codes, least = tl.zeros_like(y), tl.full(step.shape, float("inf"), tl.float32)
+    for index in tl.static_range(4):
+        tried, error = _try_grid(y, real, LARGE_INSET if index // 2 else SMALL_INSET, LARGE_INSET if index % 2 else SMALL_INSET, TOP)
+        codes, least = tl.where((error < least)[:, None], tried, codes), tl.minimum(error, least)
+    centre = tl.sum(codes, 1) / DIM  # padding has y = 0, and so code 0
+    codes = tl.where(real, codes - centre[:, None], 0.0)
+    slope = tl.sum(codes * y, 1) / tl.maximum(tl.sum(codes * codes, 1), 1e-6)
+    low += step * (tl.sum(y, 1) / DIM - slope * centre)
+    return low, low + step * slope * TOP
+
+
+@triton.jit
+def _try_grid(y: T, real: T, BELOW: tl.constexpr, ABOVE: tl.constexpr, TOP: tl.constexpr) -> T:
+    size: tl.constexpr = 1 - (BELOW + ABOVE) / TOP
+    codes = (tl.minimum(tl.maximum((y - BELOW) * (1 / size), 0.0), TOP) + ROUNDER) - ROUNDER
+    miss = tl.where(real, codes * size + BELOW - y, 0.0)
+    return codes, tl.sum(miss * miss, 1)
 
 
 @triton.jit

@@ -11,6 +11,8 @@ from .common import EXACT, T, count_of, exact_pointers, load_vectors, padded, re
 from .frame import enter
 
 
+MOST_SHARES = tl.constexpr(32)
+
 
 def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     """Append the chunk's real tokens. A row that would pass the limit is left as it is."""
@@ -24,12 +26,15 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
         )
         return
     # Many programs share a head, so its frame and length are settled before they start.
-    spans = torch.empty((batch * heads, 2), dtype=torch.int32, device=chunk.k.device)
-    tile = min(2**15 // ((1 << (spec.k.dim - 1).bit_length()) * chunk.k.element_size()), 128)  # 32 KB in flight
-    claim_kernel[(batch * heads,)](
-        state, q, k, chunk.counts, spans, tokens, state.capacity, bounds.limit, spec, group, tile, num_warps=8
+    width = max(1 << (spec.k.dim - 1).bit_length(), 16)
+    may_be_open = spec.calibrated and bounds.shortest <= spec.sinks + spec.recent
+    shares = max(min(tokens // 64, 512 // (batch * heads), MOST_SHARES.value), 1) if may_be_open else 1
+    # For each head: its old length, its count, a ticket, a spare word, and then each share's sums.
+    notes = chunk.k.new_zeros((batch * heads, 4 + shares * 3 * width), dtype=torch.int32)
+    claim_kernel[(batch * heads, shares)](
+        state, q, k, chunk.counts, notes, tokens, state.capacity, bounds.limit, notes.shape[1], spec, group, num_warps=8
     )
-    store_many_kernel[(-(-tokens // FEW) * batch * heads,)](state, k, v, spans, tokens, state.capacity, spec, FEW)
+    store_many_kernel[(-(-tokens // FEW) * batch * heads,)](state, k, v, notes, tokens, state.capacity, notes.shape[1], spec, FEW)
 
 
 def few_tile(tokens: int) -> int:
@@ -44,25 +49,46 @@ def store_few_kernel(
     store_head(state, q, k, v, counts, tl.program_id(0), tokens, capacity, limit, SPEC, GROUP, TILE)
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity", "limit"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "limit", "stride"])
 def claim_kernel(
-    state: T, q: T, k: T, counts: T, spans: T, tokens: T, capacity: T, limit: T,
-    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    state: T, q: T, k: T, counts: T, notes: T, tokens: T, capacity: T, limit: T, stride: T,
+    SPEC: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    head = tl.program_id(0)
-    length, count = _claim(state, q, k, counts, head, tokens, capacity, limit, SPEC, GROUP, TILE)
-    tl.store(spans + 2 * head, length)
-    tl.store(spans + 2 * head + 1, count)
+    """Each program sums a share of the statistics. The last of a head to finish does the rest."""
+    head, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    width: tl.constexpr = padded(SPEC.k.dim)
+    notes += head.to(tl.int64) * stride
+    sums = (notes + 4).to(tl.pointer_type(tl.float32)) + tl.arange(0, width)[None, :]
+    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    if SPEC.calibrated:
+        if is_open:
+            own = calibrate.sums(state, q, k, head, length, count, share, shares, SPEC, GROUP, 32)
+            for index in tl.static_range(3):
+                tl.store(sums + (share * 3 + index) * width, own[index])
+    tl.debug_barrier()  # every warp has written its sums, and read the old length
+    if tl.atomic_add(notes + 2, 1) == shares - 1:
+        if SPEC.calibrated:
+            if is_open:
+                others = tl.arange(0, MOST_SHARES)[:, None]
+                total = ()
+                for index in tl.static_range(3):
+                    parts = tl.load(sums + (others * 3 + index) * width, others < shares, 0.0, cache_modifier=".cg")
+                    total = total + (tl.sum(parts, 0, keep_dims=True),)
+                calibrate.settle(state, k, head, length, count, total[0], total[1], total[2], SPEC)
+                _pack_held_keys(state, head, length, count, capacity, SPEC, 16)
+        tl.store(state.counters + head * 3, length + count)
+        tl.store(notes, length)
+        tl.store(notes + 1, count)
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "stride"])
 def store_many_kernel(
-    state: T, k: T, v: T, spans: T, tokens: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr
+    state: T, k: T, v: T, notes: T, tokens: T, capacity: T, stride: T, SPEC: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     tiles = tl.cdiv(tokens, TILE)
     head = tl.program_id(0) // tiles
-    length, count = tl.load(spans + 2 * head), tl.load(spans + 2 * head + 1)
-    _write(state, k, v, head, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE), length, count, capacity, SPEC)
+    notes += head.to(tl.int64) * stride
+    _write(state, k, v, head, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE), tl.load(notes), tl.load(notes + 1), capacity, SPEC)
 
 
 @triton.jit
@@ -70,36 +96,32 @@ def store_head(
     state: T, q: T, k: T, v: T, counts: T, head: T, tokens: T, capacity: T, limit: T,
     SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    length, count = _claim(state, q, k, counts, head, tokens, capacity, limit, SPEC, GROUP, 4)
+    """All that one head needs for a few tokens, in one program."""
+    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    if SPEC.calibrated:
+        if is_open:
+            query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
+            calibrate.settle(state, k, head, length, count, query_power, key_sum, key_squares, SPEC)
+            _pack_held_keys(state, head, length, count, capacity, SPEC, 4)
+    tl.debug_barrier()  # every warp has read the old length and the old exact keys
+    tl.store(state.counters + head * 3, length + count)
     _write(state, k, v, head, tl.arange(0, TILE), length, count, capacity, SPEC)
 
 
 @triton.jit
-def _claim(
-    state: T, q: T, k: T, counts: T, head: T, tokens: T, capacity: T, limit: T,
-    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
-) -> T:  # fmt: skip
-    """Advance the head's length, calibrating first if it is time. Returns the old length and the count."""
+def _claim(state: T, counts: T, head: T, tokens: T, limit: T, SPEC: tl.constexpr) -> T:
+    """The row's length, the tokens that it takes, and whether it is still wholly exact."""
     length, floor = read_counters(state, head, SPEC)
     count = count_of(counts, head // SPEC.heads, tokens)
-    count = tl.where(count <= limit - length, count, 0)
-    if SPEC.calibrated:
-        if floor == SPEC.sinks:
-            power = calibrate.add_queries(state, q, head, length, count, SPEC, GROUP, TILE)
-            if length + count > SPEC.sinks + SPEC.recent:
-                calibrate.measure(state, k, head, length, count, power, SPEC, TILE)
-                tl.debug_barrier()  # the frame is in memory for every warp
-                _pack_held_keys(state, head, length, capacity, SPEC, 16 if TILE > 16 else TILE)
-    tl.debug_barrier()  # every warp has read the old length
-    tl.store(state.counters + head * 3, length + count)
-    return length, count
+    return length, tl.where(count <= limit - length, count, 0), floor == SPEC.sinks
 
 
 @triton.jit
-def _pack_held_keys(state: T, head: T, length: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr) -> None:
+def _pack_held_keys(state: T, head: T, length: T, count: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr) -> None:
     """The codes of the exact keys were made before there was a frame, and have never been read."""
+    tl.debug_barrier()  # the frame is in memory for every warp
     if SPEC.recent > 0:
-        for start in range(SPEC.sinks, length, TILE):
+        for start in range(SPEC.sinks, tl.where(calibrate.closes(length, count, SPEC), length, 0), TILE):
             positions = start + tl.arange(0, TILE)
             pointers, real = exact_pointers(state.k, head, positions, SPEC, SPEC.k.dim)
             x = tl.load(pointers, (positions < length)[:, None] & real, 0.0).to(tl.float32)
