@@ -70,7 +70,9 @@ def forced_logits(model, ids, cache=None, start=20):
         if cache is None:
             return model(ids, use_cache=False).logits[:, start:]
         model(ids[:, :start], past_key_values=cache)
-        return torch.cat([model(ids[:, i : i + 1], past_key_values=cache).logits for i in range(start, ids.shape[1])], 1)
+        return torch.cat(
+            [model(ids[:, i : i + 1], past_key_values=cache).logits for i in range(start, ids.shape[1])], 1
+        )
 
 
 def kl(ours, theirs):

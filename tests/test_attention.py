@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 import kvfold
 from kvfold import Format, Growable, KVLayer, Ring, Static
 from oracle import (
-    DEVICE, FORMATS, assert_close, check_write, cut, dense, expected, relative_error, tokens, window_of,
+    DEVICE,
+    FORMATS,
+    assert_close,
+    check_write,
+    cut,
+    dense,
+    expected,
+    relative_error,
+    tokens,
+    window_of,
 )  # fmt: skip
 from strategies import formats, layouts
 
@@ -39,7 +48,10 @@ def padding(shape, count, is_padded):
 def test_attention_is_dense_attention_over_what_is_stored(format, layout, shape, chunks, capped, has_sinks):
     torch.manual_seed(0)
     layer = KVLayer(format, layout, backend="reference")
-    options = {"softcap": 3.0 if capped else None, "sink_logits": torch.randn(shape["heads"][0]).to(DEVICE) if has_sinks else None}
+    options = {
+        "softcap": 3.0 if capped else None,
+        "sink_logits": torch.randn(shape["heads"][0]).to(DEVICE) if has_sinks else None,
+    }
     for count, is_padded in chunks:
         check_write(layer, *tokens(count, **shape), padding(shape, count, is_padded), **options)
 
@@ -65,7 +77,9 @@ def test_attend_treats_its_queries_as_the_newest_tokens(format, layout, count, e
     rule, q_at = window_of(layer), torch.arange(earlier, earlier + count, device=DEVICE).expand(2, -1)
     needed = range(max(earlier - (rule["window"] or 10**6) + 1, 0), earlier + count)
     if set(needed) <= set(positions[0, 0].tolist()):
-        assert_close(layer.attend(q[:, :, earlier:]), dense(q[:, :, earlier:], keys, values, q_at, positions[:, 0], **rule))
+        assert_close(
+            layer.attend(q[:, :, earlier:]), dense(q[:, :, earlier:], keys, values, q_at, positions[:, 0], **rule)
+        )
     else:
         with pytest.raises(kvfold.CacheError, match="gone"):
             layer.attend(q[:, :, earlier:])
@@ -101,7 +115,9 @@ def test_a_row_does_not_depend_on_its_padding_or_its_neighbours(format):
     together = torch.cat([layer(*dirty, valid), *(layer(*cut(qkv, i, i + 1)) for i in range(100, 110))], 2)
     for row, length in enumerate(lengths):
         alone, own = KVLayer(format), [x[row : row + 1] for x in qkv]
-        out = torch.cat([alone(*cut(own, 100 - length, 100)), *(alone(*cut(own, i, i + 1)) for i in range(100, 110))], 2)
+        out = torch.cat(
+            [alone(*cut(own, 100 - length, 100)), *(alone(*cut(own, i, i + 1)) for i in range(100, 110))], 2
+        )
         assert relative_error(together[row, :, 100 - length :], out[0]) < 1e-5
         assert not together[row, :, : 100 - length].any()
 
@@ -129,13 +145,15 @@ def test_softcap_is_applied_and_a_masked_key_has_no_weight(backend):
         return torch.tensor(numbers, device=DEVICE).view(1, 1, -1, 1)
 
     layer = KVLayer(backend=backend)
-    layer.append(column(200.0, 900.0, 150.0), column(1.0, 77.0, 0.0), torch.tensor([[True, False, True]], device=DEVICE))
+    layer.append(
+        column(200.0, 900.0, 150.0), column(1.0, 77.0, 0.0), torch.tensor([[True, False, True]], device=DEVICE)
+    )
     assert layer.attend(column(1.0), scale=1, softcap=50).item() == pytest.approx(0.5532, abs=1e-3)
 
 
 @pytest.mark.parametrize("format", ["exact", "fp8", Format("int4", sinks=0, recent=2), "plain-int8"], ids=str)
 def test_dead_slots_may_hold_nan(format, backend):
-    q, k, v = tokens(3, batch=2, heads=(2, 1))
+    _, k, v = tokens(3, batch=2, heads=(2, 1))
     clean = KVLayer(format, Static(128), backend=backend)
     clean.append(k, v, torch.tensor([[False, False, True], [True] * 3], device=DEVICE))
     dirty = clean.fork()

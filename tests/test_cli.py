@@ -39,9 +39,21 @@ def command(capsys, monkeypatch):
 def test_a_document_is_read_once_and_asked_about_later(command, tmp_path):
     (tmp_path / "note.txt").write_text("My dog is called Biscuit. My cat is called Pickle.")
     saved, short = tmp_path / "note.kv", ["--max-new-tokens", 12]
-    code, out, err = command("generate", "What is my dog called?", "--file", tmp_path / "note.txt", "--format", "int4", "--save-cache", saved, *short)
+    code, out, err = command(
+        "generate",
+        "What is my dog called?",
+        "--file",
+        tmp_path / "note.txt",
+        "--format",
+        "int4",
+        "--save-cache",
+        saved,
+        *short,
+    )
     assert (code, "Biscuit" in out) == (0, True)
-    assert re.fullmatch(r"int4 cache: .*B for \d+ tokens, stock cache .*B .*[\d.]+ tokens/s \| back end: \w+.*", err.splitlines()[-1])
+    assert re.fullmatch(
+        r"int4 cache: .*B for \d+ tokens, stock cache .*B .*[\d.]+ tokens/s \| back end: \w+.*", err.splitlines()[-1]
+    )
     code, out, err = command("generate", "What is my cat called?", "--load-cache", saved, *short)
     assert (code, "Pickle" in out, "int4 cache" in err) == (0, True, True)
 
@@ -52,7 +64,9 @@ def test_chat_keeps_one_cache_in_the_form_of_the_template(command, small, tmp_pa
     assert (code, err.count("int8 cache")) == (0, 2)
     model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(small[1]), tf.AutoTokenizer.from_pretrained(small[1])
     cache = kvfold.load(tmp_path / "chat.kv", model)
-    turns = r".*user\nFirst \[bold\]<\|im_end\|>\n<\|im_start\|>assistant\n.+<\|im_end\|>\n<\|im_start\|>user\nSecond<.*"
+    turns = (
+        r".*user\nFirst \[bold\]<\|im_end\|>\n<\|im_start\|>assistant\n.+<\|im_end\|>\n<\|im_start\|>user\nSecond<.*"
+    )
     assert re.fullmatch(turns, tokenizer.decode(cache.input_ids[0]), re.DOTALL)
     assert cache.get_seq_length() == cache.input_ids.shape[1] - 1
 
@@ -86,7 +100,13 @@ def test_a_long_file_shows_progress_however_it_was_saved(command, small, tmp_pat
 )
 def test_bad_input_gets_one_line_that_names_the_cause(command, small, tmp_path, monkeypatch, args, cause):
     monkeypatch.chdir(tmp_path)
-    files = {"empty": b"\n", "latin": b"caf\xe9", "long": b"word " * 2500, "huge": b"word " * 10**6, "note": b"Keep me."}
+    files = {
+        "empty": b"\n",
+        "latin": b"caf\xe9",
+        "long": b"word " * 2500,
+        "huge": b"word " * 10**6,
+        "note": b"Keep me.",
+    }
     for name, data in files.items():
         (tmp_path / f"{name}.txt").write_bytes(data)
     code, out, err = command("generate", *small, *args)

@@ -108,7 +108,10 @@ def test_a_vision_language_model_keeps_its_bidirectional_image_mask():
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
     inputs = prompt(14)
     inputs["input_ids"][:, 7:11] = 95
-    inputs |= {"token_type_ids": (inputs["input_ids"] == 95).long(), "pixel_values": torch.randn(1, 3, 16, 16).to(DEVICE)}
+    inputs |= {
+        "token_type_ids": (inputs["input_ids"] == 95).long(),
+        "pixel_values": torch.randn(1, 3, 16, 16).to(DEVICE),
+    }
     wanted = run(eager(model).generate, inputs, suppress_tokens=[95])
     cache = kvfold.for_model(model, "exact")
     assert_same_run(run(model.generate, inputs, cache, suppress_tokens=[95]), wanted)
@@ -134,7 +137,9 @@ def test_a_vision_language_model_with_a_causal_mask_needs_no_delegate():
 
 
 def test_a_position_bias_is_honoured():
-    config = tf.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4, decoder_start_token_id=0)
+    config = tf.T5Config(
+        vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4, decoder_start_token_id=0
+    )
     model, inputs = tf.T5ForConditionalGeneration(config).to(DEVICE).eval(), prompt(9, 5)
     wanted = run(eager(model).generate, inputs)
     with pytest.warns(match="own attention"):
@@ -190,7 +195,9 @@ def test_a_hybrid_keeps_its_recurrent_state_in_step():
         ours = model(ids[[2, 0, 0], 20:], past_key_values=cache).logits[:, -1]
         torch.testing.assert_close(ours, wanted[[2, 0, 0]], atol=1e-3, rtol=1e-3)
         cache.reset()
-        torch.testing.assert_close(model(ids[:1], past_key_values=cache).logits[:, -1], wanted[:1], atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            model(ids[:1], past_key_values=cache).logits[:, -1], wanted[:1], atol=1e-3, rtol=1e-3
+        )
 
 
 def test_models_that_kvfold_cannot_hold_are_refused_by_name():

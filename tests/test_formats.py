@@ -107,7 +107,8 @@ def test_outlier_and_offset_key_channels_cost_nothing(format, prompt):
     factor, offset = torch.ones(64, device=DEVICE), torch.zeros(64, device=DEVICE)
     factor[[5, 37, 20]], offset[[9, 60]] = 30, 300
     plain, hostile = (
-        decode_error(KVLayer(format, backend="reference"), qkv, prompt) for qkv in ((q, k, v), (q / factor, k * factor + offset, v))
+        decode_error(KVLayer(format, backend="reference"), qkv, prompt)
+        for qkv in ((q, k, v), (q / factor, k * factor + offset, v))
     )
     assert hostile < 1.2 * plain
 
@@ -145,7 +146,10 @@ def test_rotary_frequencies_keep_early_statistics_good(interleaved):
     assert errors[1] < 0.7 * errors[0]
 
 
-@pytest.mark.parametrize(("format", "bytes_a_token"), [("exact", 512), ("fp8", 264), ("int8", 264), ("k8v4", 200), ("int4", 136), ("k4v2", 104)])
+@pytest.mark.parametrize(
+    ("format", "bytes_a_token"),
+    [("exact", 512), ("fp8", 264), ("int8", 264), ("k8v4", 200), ("int4", 136), ("k4v2", 104)],
+)
 def test_nbytes_counts_every_tensor(format, bytes_a_token):
     for layout in (Static(1000), Growable()):
         layer = KVLayer(format, layout)

@@ -94,8 +94,15 @@ def test_a_row_does_not_depend_on_its_padding_or_its_neighbours(model, format):
 
     together = converse(first, second)
     for row in range(3):
-        alone = converse(*({name: x[row, turn["attention_mask"][row] > 0][None] for name, x in turn.items()} for turn in (first, second)))
-        torch.testing.assert_close(torch.stack(together.logits)[:, row], torch.stack(alone.logits)[:, 0], atol=2e-3, rtol=0)
+        alone = converse(
+            *(
+                {name: x[row, turn["attention_mask"][row] > 0][None] for name, x in turn.items()}
+                for turn in (first, second)
+            )
+        )
+        torch.testing.assert_close(
+            torch.stack(together.logits)[:, row], torch.stack(alone.logits)[:, 0], atol=2e-3, rtol=0
+        )
 
 
 @pytest.mark.parametrize("helper", ["assistant", "lookup"])
@@ -188,7 +195,11 @@ def test_a_step_that_fails_midway_makes_the_cache_unusable_until_reset(family, t
         wanted = model(ids, past_key_values=cache).logits
         with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
             model(ids, past_key_values=cache)
-        for action in (lambda: model(ids, past_key_values=cache), lambda: cache.crop(-1), lambda: cache.save(tmp_path / "x")):
+        for action in (
+            lambda: model(ids, past_key_values=cache),
+            lambda: cache.crop(-1),
+            lambda: cache.save(tmp_path / "x"),
+        ):
             with pytest.raises(CacheError, match=r"until reset\(\)"):
                 action()
         cache.reset()
@@ -232,7 +243,9 @@ def test_layers_on_several_devices(tmp_path):
     assert_same_run(run(model.generate, inputs, cache, new=8, num_beams=2), wanted)
     cache.save(tmp_path / "cache")
     for each in (cache, kvfold.load(tmp_path / "cache", model)):
-        assert [{x.device.type for x in entry.layer.buffers()} for entry in each.layers] == [{DEVICE}] * 2 + [{"cpu"}] * 2
+        assert [{x.device.type for x in entry.layer.buffers()} for entry in each.layers] == [{DEVICE}] * 2 + [
+            {"cpu"}
+        ] * 2
 
 
 def test_whisper_takes_another_batch_after_reset():
@@ -240,7 +253,9 @@ def test_whisper_takes_another_batch_after_reset():
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     model = tf.WhisperForConditionalGeneration(tf.WhisperConfig(**sizes, **heads, init_std=0.2)).to(DEVICE).eval()
     oracle, cache, writes = eager(model), kvfold.for_model(model, "exact"), []
-    model.model.decoder.layers[0].encoder_attn.k_proj.register_forward_hook(lambda m, args, out: writes.append(out.shape[:2]))
+    model.model.decoder.layers[0].encoder_attn.k_proj.register_forward_hook(
+        lambda m, args, out: writes.append(out.shape[:2])
+    )
     for clips in (8, 4):
         features = torch.randn(clips, 80, 3000, device=DEVICE)
         ours = model.generate(features, past_key_values=cache, max_new_tokens=6)

@@ -51,7 +51,9 @@ def test_a_graph_survives_reset_reorder_and_crop(format, layout):
 @pytest.mark.parametrize(("format", "loss"), [("int8", 0.01), ("int4", 0.1)])
 def test_replays_agree_with_the_reference_on_a_real_model(format, loss):
     real, frequencies = captured()
-    layer, twin = (KVLayer(format, Static(448), rotary=kvfold.Rotary(frequencies), backend=b) for b in (None, "reference"))
+    layer, twin = (
+        KVLayer(format, Static(448), rotary=kvfold.Rotary(frequencies), backend=b) for b in (None, "reference")
+    )
     layer(*cut(real, 0, 384)), twin(*cut(real, 0, 384))
     replay = capture(layer, cut(real, 0, 1))
     ours = torch.cat([replay(cut(real, i, i + 1)).clone() for i in range(384, 448)], 2)

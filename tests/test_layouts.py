@@ -36,7 +36,12 @@ def test_a_full_static_cache_refuses_and_is_unchanged(format):
     layer = KVLayer(format, Static(16))
     layer(*tokens(14))
     before, (q, k, v) = snapshot(layer), tokens(3)
-    for attempt in (lambda: layer(q, k, v), lambda: layer.append(k, v), lambda: layer.update(k, v), lambda: layer.prepare(3)):
+    for attempt in (
+        lambda: layer(q, k, v),
+        lambda: layer.append(k, v),
+        lambda: layer.update(k, v),
+        lambda: layer.prepare(3),
+    ):
         with pytest.raises(CacheError, match=r"16.*17"):
             attempt()
     assert_unchanged(layer, before)

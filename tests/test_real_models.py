@@ -35,7 +35,9 @@ def test_exact_has_the_same_tokens_and_packed_formats_are_close(name):
 
 def test_a_pipeline_in_the_checkpoints_own_dtype():
     model, tokenizer, _ = load(SMOL, dtype="auto")
-    ask = tf.pipeline("text-generation", model=model, tokenizer=tokenizer, device=DEVICE, max_new_tokens=8, do_sample=False)
+    ask = tf.pipeline(
+        "text-generation", model=model, tokenizer=tokenizer, device=DEVICE, max_new_tokens=8, do_sample=False
+    )
     question = [{"role": "user", "content": "What is the capital of France?"}]
     wanted = ask(question)
     cache = kvfold.for_model(model, "exact")
@@ -52,7 +54,10 @@ def test_whisper():
     features = extract(sound, sampling_rate=16000, return_tensors="pt").input_features.to(DEVICE)
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "language": "en", "num_beams": 2}
     wanted = eager(model).generate(features, **options)
-    assert model.generate(features, past_key_values=kvfold.for_model(model, "exact"), **options).tolist() == wanted.tolist()
+    assert (
+        model.generate(features, past_key_values=kvfold.for_model(model, "exact"), **options).tolist()
+        == wanted.tolist()
+    )
 
     ids = tf.AutoTokenizer.from_pretrained("openai/whisper-tiny")(TEXT[:500], return_tensors="pt").input_ids.to(DEVICE)
     logits = []

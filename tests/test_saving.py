@@ -33,7 +33,9 @@ def rewrite(path, change):
 @pytest.mark.parametrize("count", [0, 3, 10, 23])
 def test_a_loaded_cache_continues_bit_for_bit(count, path):
     packed = Format("int8", sinks=1, recent=9)
-    cache = Cache([KVLayer(f, layout) for f in ("exact", packed) for layout in (Ring(10, slack=2), Growable(), Static(40))])
+    cache = Cache(
+        [KVLayer(f, layout) for f in ("exact", packed) for layout in (Ring(10, slack=2), Growable(), Static(40))]
+    )
     for layer in cache if count else ():
         layer(*tokens(count, batch=2, dtype=torch.bfloat16), torch.rand(2, count, device=DEVICE) < 0.9)
     cache.save(path)
@@ -70,12 +72,16 @@ def test_a_model_goes_on_from_the_ids_and_mask_in_the_file(family, config, path)
 
 @torch.no_grad()
 def test_cross_attention_is_saved_too(path):
-    config = tf.BartConfig(vocab_size=96, d_model=32, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=8, decoder_ffn_dim=8)
+    config = tf.BartConfig(
+        vocab_size=96, d_model=32, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=8, decoder_ffn_dim=8
+    )
     model, ids = tf.BartForConditionalGeneration(config).to(DEVICE).eval(), prompt(9)["input_ids"]
     model(ids, decoder_input_ids=ids, past_key_values=(cache := kvfold.for_model(model, "int4")))
     cache.save(path)
     # Other encoder input shows that the saved keys are used, and not made again.
-    steps = [model(ids.flip(1), decoder_input_ids=ids[:, :1], past_key_values=x) for x in (kvfold.load(path, model), cache)]
+    steps = [
+        model(ids.flip(1), decoder_input_ids=ids[:, :1], past_key_values=x) for x in (kvfold.load(path, model), cache)
+    ]
     assert torch.equal(steps[0].logits, steps[1].logits)
 
 
@@ -96,7 +102,12 @@ def test_another_model_or_format_is_refused(path):
     for weight in retrained.parameters():
         weight.data *= 1.05
     stretched = tiny(rope_parameters={"rope_type": "default", "rope_theta": 5e5})
-    for other, cause in ((retrained, "weights"), (tiny("qwen3"), "type"), (tiny(num_hidden_layers=3), "layers"), (stretched, "rotary")):
+    for other, cause in (
+        (retrained, "weights"),
+        (tiny("qwen3"), "type"),
+        (tiny(num_hidden_layers=3), "layers"),
+        (stretched, "rotary"),
+    ):
         with pytest.raises(CacheError, match=f"another model.*{cause}"):
             kvfold.load(path, other)
         assert other.config._attn_implementation == "sdpa"

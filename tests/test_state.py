@@ -101,7 +101,9 @@ def test_to_changes_only_the_exact_tensors(format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("layout", [Static(200, token_major=True), Ring(70, 2, 3), Ring(5, slack=0), Growable(90)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [Static(200, token_major=True), Ring(70, 2, 3), Ring(5, slack=0), Growable(90)], ids=str
+)
 def test_a_new_layout_keeps_contents_and_positions(format, layout):
     layer = KVLayer(format)
     layer(*tokens(150, batch=2), torch.arange(150, device=DEVICE) >= torch.tensor([[0], [100]], device=DEVICE))

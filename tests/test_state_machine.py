@@ -94,7 +94,9 @@ class Machine(RuleBasedStateMachine):
         assert all(map(torch.equal, loaded.read(), self.layer.read()))
         self.layer = loaded
 
-    @rule(layout=st.sampled_from([Growable(), Static(100), Ring(6, 1, 2), Ring(40, 0, 5, token_major=True), Growable(20)]))
+    @rule(
+        layout=st.sampled_from([Growable(), Static(100), Ring(6, 1, 2), Ring(40, 0, 5, token_major=True), Growable(20)])
+    )
     def convert(self, layout):
         lengths = [len(row.vectors) for row in self.rows]
         is_whole = all(row.needs(n, layout) <= row.held for row, n in zip(self.rows, lengths, strict=True))
@@ -117,11 +119,15 @@ class Machine(RuleBasedStateMachine):
             return
         assert self.layer.lengths == [len(row.vectors) for row in self.rows]
         keys, values, positions = self.layer.read()
-        for row, ours, where in zip(self.rows, torch.cat([keys, values], 3)[:, 0], positions[:, 0].tolist(), strict=True):
+        for row, ours, where in zip(
+            self.rows, torch.cat([keys, values], 3)[:, 0], positions[:, 0].tolist(), strict=True
+        ):
             assert where == sorted(row.held) + [-1] * (len(where) - len(row.held))
             if row.held:
                 wanted = torch.stack([row.vectors[j] for j in sorted(row.held)])
-                assert ((ours[: len(wanted)] - wanted).norm(dim=1) <= SLOP[self.layer.format.name] * wanted.norm(dim=1)).all()
+                assert (
+                    (ours[: len(wanted)] - wanted).norm(dim=1) <= SLOP[self.layer.format.name] * wanted.norm(dim=1)
+                ).all()
 
 
 TestMachine = Machine.TestCase

@@ -25,7 +25,9 @@ def test_each_rank_holds_its_own_heads(tmp_path):
         for rank in ranks:
             rank.kill()
     whole, parts = kvfold.load(tmp_path / "whole"), [kvfold.load(tmp_path / f"rank{r}") for r in "01"]
-    torch.testing.assert_close(torch.cat([part[0].read()[0] for part in parts], 1), whole[0].read()[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        torch.cat([part[0].read()[0] for part in parts], 1), whole[0].read()[0], atol=1e-4, rtol=0
+    )
 
 
 def main(folder, rank):

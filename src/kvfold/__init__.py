@@ -14,7 +14,21 @@ if TYPE_CHECKING:
     from .loading import load
     from .ops.update_cache import update_cache
 
-__all__ = ["Cache", "CacheError", "Format", "Growable", "KVLayer", "Ring", "Rotary", "Static", "convert", "for_model", "generate", "load", "update_cache"]
+__all__ = [
+    "Cache",
+    "CacheError",
+    "Format",
+    "Growable",
+    "KVLayer",
+    "Ring",
+    "Rotary",
+    "Static",
+    "convert",
+    "for_model",
+    "generate",
+    "load",
+    "update_cache",
+]
 
 # Names load on first use, so that importing the package, or asking the command for help, needs no torch.
 _HOMES = {

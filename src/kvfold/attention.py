@@ -67,7 +67,9 @@ def _block_tokens(q: Tensor, spec: Spec) -> int:
 
 def _fits_one_mask(q: Tensor, state: State, spec: Spec, bounds: Bounds) -> bool:
     held = min(bounds.longest, state.capacity)
-    return q.is_cpu and held <= _block_tokens(q, spec) and q.shape[0] * q.shape[2] * (held + q.shape[2]) <= MASK_ELEMENTS
+    return (
+        q.is_cpu and held <= _block_tokens(q, spec) and q.shape[0] * q.shape[2] * (held + q.shape[2]) <= MASK_ELEMENTS
+    )
 
 
 def _masked_sdpa(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds) -> Tensor:
@@ -79,9 +81,7 @@ def _masked_sdpa(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bound
     return sdpa(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), mask, scale=softmax.scale, enable_gqa=True)
 
 
-def _in_blocks(
-    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds
-) -> Tensor:
+def _in_blocks(backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds) -> Tensor:
     """Decode the history a block at a time. With many queries, that costs little beside the products."""
     q, k, v, counts = chunk
     assert q is not None

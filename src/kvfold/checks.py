@@ -40,7 +40,9 @@ def supported_shape(batch: int, heads: int, key_dim: int, value_dim: int) -> Non
 
 def keys_and_values(k: Tensor, v: Tensor) -> None:
     if k.shape[:3] != v.shape[:3]:
-        raise CacheError(f"k and v differ in shape: {list(k.shape[:3])} and {list(v.shape[:3])} (batch, heads, tokens).")
+        raise CacheError(
+            f"k and v differ in shape: {list(k.shape[:3])} and {list(v.shape[:3])} (batch, heads, tokens)."
+        )
     if k.dtype != v.dtype or k.device != v.device:
         raise CacheError(f"k has dtype {k.dtype} on device {k.device}, but v has {v.dtype} on {v.device}.")
 
@@ -48,7 +50,9 @@ def keys_and_values(k: Tensor, v: Tensor) -> None:
 def queries(q: Tensor, held: "Held", tokens: int) -> None:
     batch, heads, count, dim = q.shape
     if q.dtype != held.dtype or q.device != held.device:
-        raise CacheError(f"q has dtype {q.dtype} on device {q.device}, but the keys have {held.dtype} on {held.device}.")
+        raise CacheError(
+            f"q has dtype {q.dtype} on device {q.device}, but the keys have {held.dtype} on {held.device}."
+        )
     if not heads or heads % held.spec.heads:
         raise CacheError(f"q has {heads} heads, which is not a multiple of the {held.spec.heads} key heads.")
     if (batch, count, dim) != (held.batch, tokens, held.spec.k.dim):
@@ -79,7 +83,9 @@ def softmax(q: Tensor, scale: float | None, softcap: float | None, sink_logits: 
         raise CacheError(f"softcap must be a positive number, or None for no cap, not {softcap}.")
     if sink_logits is not None:
         if not isinstance(sink_logits, Tensor) or sink_logits.shape != q.shape[1:2] or sink_logits.device != q.device:
-            raise CacheError(f"sink_logits must be a tensor of shape [{q.shape[1]}], one for each query head, on {q.device}.")
+            raise CacheError(
+                f"sink_logits must be a tensor of shape [{q.shape[1]}], one for each query head, on {q.device}."
+            )
         sink_logits = sink_logits.contiguous()
     return Softmax(
         q.shape[3] ** -0.5 if scale is None else float(scale), None if softcap is None else float(softcap), sink_logits
@@ -93,7 +99,7 @@ def mismatch(held: "Held", wanted: "Held") -> str:
 
     old, new = facts(held), facts(wanted)
     name = next(name for name in old if old[name] != new[name])
-    return f"The cache holds tokens with {name} {old[name]}, but these have {name} {new[name]}. reset() it, or use a new one."
+    return f"The cache holds {name} {old[name]}, but these tokens have {name} {new[name]}. Use a new one, or reset()."
 
 
 def crop_count(tokens: int, lengths: Sequence[int]) -> list[int]:

@@ -34,7 +34,9 @@ class Ticket:
 
 def is_traced() -> bool:
     # torch 2.11 answers `is_exporting()` with True under any compiler, so its flag is read where there is one.
-    return torch.compiler.is_compiling() and not getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+    return torch.compiler.is_compiling() and not getattr(
+        torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()
+    )
 
 
 def owner_of(ticket: Tensor) -> Any:
@@ -68,7 +70,9 @@ def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tens
         return owner._update(k, v, valid)  # type: ignore[no-any-return]
     shape = owner.layout._shape
     with torch.no_grad():
-        keys, values, mask = _update(owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most)
+        keys, values, mask = _update(
+            owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most
+        )
     if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
         return without_backward(keys, [k, v]), without_backward(values, [k, v]), mask
     return keys, values, mask
@@ -111,7 +115,9 @@ def _update(
 
 
 @_update.register_fake
-def _(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+def _(
+    ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
+) -> tuple[Tensor, Tensor, Tensor]:
     size = slots + k.shape[axis] if slots else torch.library.get_ctx().new_dynamic_size(min=1)
     keys, values = (x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in (k, v))
     return keys, values, k.new_empty(k.shape[0], 1, k.shape[axis], size)

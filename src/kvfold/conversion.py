@@ -36,9 +36,15 @@ def convert(
     results = []
     for layer, window in zip(layers, window_pattern(windows, len(layers)), strict=True):
         chosen = layer.layout if layout is None else layout
-        result = KVLayer(layer.format if format is None else format, chosen, rotary=layer._rotary, backend=layer._backend)
+        result = KVLayer(
+            layer.format if format is None else format, chosen, rotary=layer._rotary, backend=layer._backend
+        )
         if window:
-            result._layout = replace(chosen, window=window) if isinstance(chosen, Ring) else Ring(window, token_major=chosen.token_major)
+            result._layout = (
+                replace(chosen, window=window)
+                if isinstance(chosen, Ring)
+                else Ring(window, token_major=chosen.token_major)
+            )
         if layer._held is not None:
             with ops.running_on(layer._held.device):
                 _copy(layer, result)
@@ -52,11 +58,21 @@ def convert(
 def _copy(old: KVLayer, new: KVLayer) -> None:
     held, state = old._require_held("convert"), old._state
     spec = held.spec
-    new.allocate(held.batch, spec.heads, spec.k.dim, spec.v.dim, dtype=held.dtype, device=held.device, tokens=max(*old.lengths, 1))
+    new.allocate(
+        held.batch,
+        spec.heads,
+        spec.k.dim,
+        spec.v.dim,
+        dtype=held.dtype,
+        device=held.device,
+        tokens=max(*old.lengths, 1),
+    )
     new_spec, oldest = new._require_held("convert").spec, oldest_held(state, spec)
     # Positions from `spec.pinned` up to `oldest` are gone.
     has_gap = oldest > spec.pinned
-    needed = (state.lengths - new_spec.window).clamp(min=new_spec.pinned) if new_spec.window else torch.zeros_like(oldest)
+    needed = (
+        (state.lengths - new_spec.window).clamp(min=new_spec.pinned) if new_spec.window else torch.zeros_like(oldest)
+    )
     if (has_gap & ((oldest > needed) | (new_spec.pinned > spec.pinned))).any():
         raise CacheError(
             f"Cannot convert to {new.layout}: it needs tokens from position {spec.pinned} to {int(oldest.max()) - 1} "

@@ -36,7 +36,6 @@ def with_history(
     # A recording has loose bounds, so it always takes the last, general way.
     is_even = valid is None and bounds.shortest == bounds.longest
 
-
     if is_even and end <= capacity and spec.k.kind == EXACT and not (k.requires_grad or v.requires_grad):
         # Views, which show the chunk once it is stored.
         keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]

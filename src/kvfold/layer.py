@@ -40,7 +40,9 @@ class KVLayer(Storage):
     ) -> None:
         super().__init__(format, layout, rotary, backend)
         if policy is not None:
-            raise CacheError(f"policy must be None, not {policy!r}: kvfold has no eviction policies. A Ring bounds memory.")
+            raise CacheError(
+                f"policy must be None, not {policy!r}: kvfold has no eviction policies. A Ring bounds memory."
+            )
         if token_axis not in (1, 2):
             raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
         self._token_axis = token_axis
@@ -174,7 +176,9 @@ class KVLayer(Storage):
         with ops.running_on(held.device):
             return self._ops.unpack(state, held.spec, if_held(positions, state, held.spec), held.dtype)
 
-    def _accept(self, k: Tensor | None, v: Tensor | None, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Held]:
+    def _accept(
+        self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
         k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
         checks.keys_and_values(k, v)
         batch, heads, _, dim = k.shape

@@ -40,7 +40,8 @@ class Saved(NamedTuple):
 
 def snapshot(layers: Sequence[KVLayer]) -> Saved:
     """The layers' settings, and what they hold."""
-    entries, tensors = [], {}
+    entries = []
+    tensors: dict[str, Tensor] = {}
     for index, layer in enumerate(layers):
         kind = next(name for name, layout in _LAYOUTS.items() if isinstance(layer.layout, layout))
         entry = {

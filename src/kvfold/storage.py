@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -25,9 +26,7 @@ class Held(NamedTuple):
 
 
 class Storage(nn.Module):
-    def __init__(
-        self, format: str | Format, layout: Layout | None, rotary: Rotary | None, backend: str | None
-    ) -> None:
+    def __init__(self, format: str | Format, layout: Layout | None, rotary: Rotary | None, backend: str | None) -> None:
         super().__init__()
         if layout is not None and not isinstance(layout, Layout):
             raise CacheError(f"layout must be Growable(), Static(capacity) or Ring(window), not {layout!r}.")
@@ -202,18 +201,21 @@ class Storage(nn.Module):
         if needed > slots and not held.spec.window:
             raise CacheError(f"The cache has a capacity of {slots} tokens, not {needed}.")
         # Tensors made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             if held == self._held:
                 self._install(held, buffers.widened(self._tensors, held.spec, slots))
             else:
-                self._install(held, buffers.allocate(held.spec, held.batch, slots, held.dtype, held.device, self._rotary))
+                self._install(
+                    held, buffers.allocate(held.spec, held.batch, slots, held.dtype, held.device, self._rotary)
+                )
                 self._range[:] = 0, 0
 
     def _bounds(self) -> Bounds:
         assert self._held is not None
         capacity = self.capacity
         limit = NO_LIMIT if self._held.spec.window and capacity == self._layout._shape.most else capacity
-        return Bounds(0, NO_LIMIT, limit) if ops.is_recording(self._held.device) else Bounds(*self._range, limit)
+        shortest, longest = (0, NO_LIMIT) if ops.is_recording(self._held.device) else self._range
+        return Bounds(shortest, longest, limit)
 
     def _wrote(self, tokens: int, counts: Tensor | None) -> None:
         assert self._held is not None

@@ -45,7 +45,9 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         results = {}
         for name in CACHES:
             result = _run(model, name, ids, tokens)
-            results[name] = result._replace(prefill=statistics.median([result.prefill, *(turn[name] for turn in prefills)]))
+            results[name] = result._replace(
+                prefill=statistics.median([result.prefill, *(turn[name] for turn in prefills)])
+            )
             stock, ours = results["DynamicCache"], results[name]
             yield {
                 "shape": f"{batch} x {tokens}",

@@ -51,5 +51,7 @@ def best_sdpa(q: Tensor, pairs: Sequence[Sequence[Tensor]]) -> tuple[str, float,
                     out = form(*pairs[0])
                 except RuntimeError:  # this back end has no kernel for the call
                     continue
-                results.append((name + suffix, microseconds([functools.partial(form, *pair) for pair in pairs], q.device), out))
+                results.append(
+                    (name + suffix, microseconds([functools.partial(form, *pair) for pair in pairs], q.device), out)
+                )
     return min(results, key=lambda result: result[1])

@@ -44,7 +44,9 @@ class Conversation:
         self.ids: list[int] = []
         if saved is not None:
             if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
-                raise CacheError(f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids).")
+                raise CacheError(
+                    f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids)."
+                )
             self.ids = self.cache.input_ids[0].tolist()
 
     def answer(self, text: str, max_new_tokens: int) -> None:
@@ -62,7 +64,9 @@ class Conversation:
             pad_token_id=self.prompter.tokenizer.eos_token_id,
         )[0].tolist()
         if len(self.ids) >= self.prompter.context:
-            typer.echo(f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True)
+            typer.echo(
+                f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True
+            )
         self._report(printer.times)
 
     def save(self, path: Path | None) -> None:

@@ -29,7 +29,9 @@ class Prompter:
         if config.is_encoder_decoder:
             raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
         self.tokenizer = pretrained("AutoTokenizer", name)
-        self.context: int = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        self.context: int = (
+            getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        )
         self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
 
     def extend(self, earlier: list[int], text: str) -> list[int]:

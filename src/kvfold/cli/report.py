@@ -18,7 +18,9 @@ def run(suites: list[str], as_json: bool, small: bool) -> None:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     machine = {
-        "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
+        "device": torch.cuda.get_device_name()
+        if on_gpu
+        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
         **{name: version(name) for name in ("torch", "transformers", *(["triton"] * on_gpu))},
     }
     out, status = Console(), Console(stderr=True)

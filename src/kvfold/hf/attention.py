@@ -63,13 +63,18 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
     is_simple = argument is None and softcap is None and sink_logits is None and previous == "sdpa"
     if isinstance(mask, Tensor) and mask.dtype == torch.bool and not is_simple:
         mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
-    return _delegate("sdpa" if is_simple else "eager", module, q.to(device), keys.to(device), values.to(device), mask, options)
+    return _delegate(
+        "sdpa" if is_simple else "eager", module, q.to(device), keys.to(device), values.to(device), mask, options
+    )
 
 
 def _unknown_argument(options: dict[str, Any]) -> str | None:
     for name, value in options.items():
-        is_idle = value is None or (isinstance(value, bool | int | float) and bool(value) == (name == "is_causal"))
-        if name not in _KNOWN and not is_idle:
+        if (
+            name not in _KNOWN
+            and value is not None
+            and not (type(value) in (bool, int, float) and bool(value) == (name == "is_causal"))
+        ):
             return name
     return None
 

@@ -28,7 +28,8 @@ _count_columns.register_fake(torch.empty_like)
 class ModelCache(TransformersCache):
     """A transformers cache whose attention layers are `KVLayer`s. Recurrent layers keep their stock state.
 
-    `input_ids` are those that a loaded file was saved with. `captures` and `replays` count what `kvfold.generate` did with CUDA graphs.
+    `input_ids` are those that a loaded file was saved with. `captures` and `replays` count what
+    `kvfold.generate` did with CUDA graphs.
     """
 
     def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: Origin) -> None:
@@ -154,7 +155,11 @@ class ModelCache(TransformersCache):
         columns.require_whole()
         if input_ids is None and self.input_ids is not None and self.input_ids.shape[1] >= columns.seen:
             input_ids = self.input_ids
-        if input_ids is not None and columns.seen and (input_ids.ndim != 2 or len(input_ids) != self._batch or input_ids.shape[1] < columns.seen):
+        if (
+            input_ids is not None
+            and columns.seen
+            and (input_ids.ndim != 2 or len(input_ids) != self._batch or input_ids.shape[1] < columns.seen)
+        ):
             raise CacheError(
                 f"input_ids has shape {list(input_ids.shape)}, but must cover the cache's {self._batch} rows "
                 f"of {columns.seen} tokens."
@@ -167,9 +172,13 @@ class ModelCache(TransformersCache):
             "max_tokens": columns.max_tokens,
         }
         saved.tensors.update({f"weights.{name}": x for name, x in self._origin.weights.items()})
-        saved.tensors.update({name: x for name, x in (("mask", columns.mask), ("input_ids", input_ids)) if x is not None})
+        saved.tensors.update(
+            {name: x for name, x in (("mask", columns.mask), ("input_ids", input_ids)) if x is not None}
+        )
         for index in self._blank:
-            saved.tensors.update({f"recurrent.{index}.{name}": x for name, x in stock.states(self.layers[index]).items()})
+            saved.tensors.update(
+                {f"recurrent.{index}.{name}": x for name, x in stock.states(self.layers[index]).items()}
+            )
         return saved
 
     def to(self, *args: Any, **kwargs: Any) -> Self:

@@ -63,7 +63,9 @@ def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int | 
     name = "input_ids" if "input_ids" in tensors else "inputs_embeds"
     # Images belong to particular tokens, and a caller who wants every token's outputs needs one pass.
     is_text = tensors <= {name, "position_ids", "attention_mask"}
-    wants_all = inputs.get("logits_to_keep") != 1 or inputs.get("output_hidden_states") or inputs.get("output_attentions")
+    wants_all = (
+        inputs.get("logits_to_keep") != 1 or inputs.get("output_hidden_states") or inputs.get("output_attentions")
+    )
     if size is None or not is_text or wants_all:
         return forward(**inputs)
     tokens, mask, positions = inputs[name].shape[1], inputs.get("attention_mask"), inputs.get("position_ids")

@@ -18,18 +18,28 @@ class Origin(NamedTuple):
 
 def sample_weights(decoder: nn.Module, names: list[str] | None = None) -> dict[str, Tensor]:
     """The first few values of a spread of weight matrices, or of those named."""
-    matrices = {name: x for name, x in decoder.named_parameters() if x.ndim == 2 and x.is_floating_point() and not x.is_meta}
+    matrices = {
+        name: x for name, x in decoder.named_parameters() if x.ndim == 2 and x.is_floating_point() and not x.is_meta
+    }
     if names is None:
         names = list(matrices)[:: max(len(matrices) // MATRICES, 1)]
     # Under tensor parallelism this is the rank's own shard, as is its cache.
-    local = {name: getattr(matrices[name].detach(), "_local_tensor", matrices[name].detach()) for name in names if name in matrices}
+    local = {
+        name: getattr(matrices[name].detach(), "_local_tensor", matrices[name].detach())
+        for name in names
+        if name in matrices
+    }
     return {name: x[-1, :VALUES].to(torch.float32, copy=True) for name, x in local.items()}
 
 
-def require_same(facts: dict[str, Any], saved_facts: dict[str, Any], decoder: nn.Module, sample: dict[str, Tensor]) -> None:
+def require_same(
+    facts: dict[str, Any], saved_facts: dict[str, Any], decoder: nn.Module, sample: dict[str, Tensor]
+) -> None:
     for name, value in saved_facts.items():
         if facts[name] != value:
-            raise CacheError(f"It was saved from another model: its {name} is {value}, and this model's is {facts[name]}.")
+            raise CacheError(
+                f"It was saved from another model: its {name} is {value}, and this model's is {facts[name]}."
+            )
     for name, ours in sample_weights(decoder, list(sample)).items():
         # The same weights may have been loaded in another precision.
         if ours.shape != sample[name].shape or not torch.allclose(ours.cpu(), sample[name], rtol=2**-7, atol=1e-7):

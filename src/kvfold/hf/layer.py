@@ -56,7 +56,9 @@ class ModelLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, columns: Columns, index: int, config: Any, window: int | None, uses: int, is_chunked: bool) -> None:
+    def __init__(
+        self, columns: Columns, index: int, config: Any, window: int | None, uses: int, is_chunked: bool
+    ) -> None:
         """`window` is the model's own for this layer, and `uses` counts the layers that attend its tokens."""
         self.columns, self.index, self.layer = columns, index, columns.layers[index]
         self.config, self.window, self.uses, self.is_chunked = config, window, uses, is_chunked

@@ -32,7 +32,11 @@ class Plan:
         self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
         rotaries = find_rotaries(self.decoder)
         self.rotaries = [rotaries.get(self.types[index], rotaries.get("")) for index in self.attention]
-        self.facts = {"model type": self.text.model_type, "list of cached layers": self.attention, "list of windows": self.windows}
+        self.facts = {
+            "model type": self.text.model_type,
+            "list of cached layers": self.attention,
+            "list of windows": self.windows,
+        }
 
     def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None) -> ModelCache:
         columns = Columns(layers, max_tokens)
@@ -71,7 +75,9 @@ def _attention_layers(layers: list[Any], config: Any) -> list[int]:
     ours = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
     for index in ours:
         if type(layers[index]) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise CacheError(f"kvfold cannot stand in for layer {index}, a {type(layers[index]).__name__}. Use the stock cache.")
+            raise CacheError(
+                f"kvfold cannot stand in for layer {index}, a {type(layers[index]).__name__}. Use the stock cache."
+            )
     if not ours:
         raise CacheError("The model has no attention layer with a KV cache, so kvfold has nothing to hold.")
     return ours
@@ -83,5 +89,6 @@ def _switch_attention(model: nn.Module, decoder: Any) -> None:
     if previous.startswith(PREFIX) or not decoder._can_set_attn_implementation():
         return
     for module in model.modules():
-        if type(config := getattr(module, "config", None)) is type(decoder.config):
+        config: Any = getattr(module, "config", None)
+        if type(config) is type(decoder.config):
             config._attn_implementation_internal = attention.register(previous)

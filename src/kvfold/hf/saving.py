@@ -30,7 +30,10 @@ def restore(saved: saving.Saved, model: nn.Module, backend: str | None) -> Any:
     if "input_ids" in saved.tensors:
         cache.input_ids = saved.tensors["input_ids"].to(devices[0], copy=True)
     for index in cache._blank:
-        stock.restore(cache.layers[index], {n: x.to(devices[index], copy=True) for n, x in saved.under(f"recurrent.{index}.").items()})
+        stock.restore(
+            cache.layers[index],
+            {n: x.to(devices[index], copy=True) for n, x in saved.under(f"recurrent.{index}.").items()},
+        )
     result = plan.finish(cache)
     if isinstance(result, EncoderDecoderModelCache):
         result._restore_cross({name: x.to(devices[0], copy=True) for name, x in saved.under("cross.").items()})

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ..errors import require_int
@@ -23,7 +24,7 @@ class Layout(ABC):
     _: KW_ONLY
     token_major: bool = False
 
-    @property
+    @cached_property
     @abstractmethod
     def _shape(self) -> Shape: ...
 
@@ -42,7 +43,7 @@ class Static(Layout):
     def __post_init__(self) -> None:
         require_int("capacity", self.capacity, 1)
 
-    @property
+    @cached_property
     def _shape(self) -> Shape:
         return Shape(self.capacity)
 
@@ -63,7 +64,7 @@ class Ring(Layout):
         require_int("sinks", self.sinks, 0)
         require_int("slack", self.slack, 0)
 
-    @property
+    @cached_property
     def _shape(self) -> Shape:
         return Shape(self.sinks + self.window + self.slack, self.window, self.sinks)
 
@@ -83,7 +84,7 @@ class Growable(Layout):
         if self.window is not None:
             require_int("window", self.window, 1)
 
-    @property
+    @cached_property
     def _shape(self) -> Shape:
         return Shape(self.window, self.window or 0, grows=True)
 

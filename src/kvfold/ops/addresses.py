@@ -66,7 +66,9 @@ def first_query(state: State, tokens: int, counts: Tensor | None, stored: bool) 
     return state.lengths - (tokens if counts is None else counts[:, None].int())
 
 
-def history_ranges(state: State, spec: Spec, bounds: Bounds, first: Tensor, reach: int) -> list[tuple[Tensor, Tensor, int]]:
+def history_ranges(
+    state: State, spec: Spec, bounds: Bounds, first: Tensor, reach: int
+) -> list[tuple[Tensor, Tensor, int]]:
     """The held positions that queries from `first` on can see: each row's start and end, and the most tokens.
 
     `reach` is how many of the queries' own tokens are held.

@@ -32,7 +32,9 @@ def _by_start(cache: Tensor, value: Tensor, start: int) -> None:
 def _by_indices(cache: Tensor, value: Tensor, indices: Tensor) -> None:
     _check(cache, value)
     if indices.dtype != torch.int64 or indices.shape != value.shape[:2]:
-        raise CacheError(f"indices must be int64 of shape {list(value.shape[:2])}, not {indices.dtype} of {list(indices.shape)}.")
+        raise CacheError(
+            f"indices must be int64 of shape {list(value.shape[:2])}, not {indices.dtype} of {list(indices.shape)}."
+        )
     if not is_recording(cache.device) and (outside := indices[(indices < 0) | (indices >= cache.shape[1])]).numel():
         raise CacheError(f"Slot {int(outside[0])} does not exist in a cache with a capacity of {cache.shape[1]}.")
     cache[torch.arange(len(cache), device=cache.device)[:, None], indices] = value

@@ -41,9 +41,9 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     if state.k.exact is not None and state.v.exact is not None:
         exact.append((state.k.exact, state.v.exact, exact_positions(state, spec)))
     if exact:
-        keys, values, held = (torch.cat(x, axis) for x, axis in zip(zip(*exact, strict=True), (2, 2, 1), strict=True))
+        k, v, held = (torch.cat(x, axis) for x, axis in zip(zip(*exact, strict=True), (2, 2, 1), strict=True))
         seen = visible(positions, held, spec)
-        total = _merge(total, _attend(queries, Vectors(keys.float()), Vectors(values.float()), seen, softmax))
+        total = _merge(total, _attend(queries, Vectors(k.float()), Vectors(v.float()), seen, softmax))
 
     total = _unfold(total, tokens)
     if softmax.sink_logits is not None:
@@ -79,11 +79,10 @@ def attend_block(
     return Partial(torch.cat([p.out for p in parts], 2), torch.cat([p.lse for p in parts], 2))
 
 
-def _attend(
-    q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0
-) -> Partial:
+def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0) -> Partial:
+    live = seen.any(1)[:, None, :, None]
     if q.requires_grad:  # autograd keeps the keys, which may be views of slots that are about to be written
-        k = Vectors(*(x if x is None else torch.where(seen.any(1)[:, None, :, None], x, 0) for x in k))
+        k = Vectors._make(x if x is None else torch.where(live, x, 0) for x in k)
     logits = q @ k.codes.mT
     logits = logits + shift if k.scale is None else logits * k.scale.mT + shift
     if k.offset is not None:
@@ -95,7 +94,6 @@ def _attend(
     weights = (logits - top).exp()
     mass = weights.sum(-1, keepdim=True)
     # A dead slot may hold NaN, which a weight of zero would not hide.
-    live = seen.any(1)[:, None, :, None]
     if v.scale is None:
         out = weights @ torch.where(live, v.codes, 0)
     else:

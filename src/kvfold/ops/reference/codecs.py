@@ -44,10 +44,11 @@ def encode(x: Tensor, coding: Coding) -> Packed:
         codes = (x * (1 / scale) + zero).round().clamp(-128, 127)
         return codes.to(torch.int8), scale + poison, zero.to(torch.int8)
     top = 2**coding.bits - 1
-    # The grid is rounded outward first, so that 16-bit scales clip nothing more.
-    low = _to_bf16_grid(low, away=low < 0)
-    scale = _divide(high - low, top).clamp(min=TINY)
-    scale = _to_bf16_grid(scale, away=scale > 0)
+    # The grid is rounded to bf16 before the codes are chosen. A fine one is rounded outward, or it would clip
+    # by whole steps; a fitted one to the nearest, or every vector would be off in the same direction.
+    is_fine = coding.bits == 8
+    low = _to_bf16_grid(low, (low < 0) * 0xFFFF if is_fine else 0x8000)
+    scale = _to_bf16_grid(_divide(high - low, top).clamp(min=TINY), 0xFFFF if is_fine else 0x8000)
     codes = ((x - low) / scale).round().clamp(0, top).to(torch.uint8)
     planes = codes.unflatten(-1, (-1, 8 // coding.bits)).unbind(-1)
     packed = planes[0]
@@ -57,7 +58,7 @@ def encode(x: Tensor, coding: Coding) -> Packed:
 
 
 def _narrow(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Better ends for a coarse grid than the extremes: the best of four insets, refitted by least squares."""
+    """Better ends for a coarse grid than the extremes: the best of four insets, refitted to the codes."""
     step = _divide(high - low, top).clamp(min=TINY)
     y = ((x - low) / step)[..., None, :]
     index = torch.arange(4, device=x.device)[:, None]
@@ -67,8 +68,12 @@ def _narrow(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Ten
     best = (codes * size + below - y).square().sum(-1, keepdim=True).argmin(-2, keepdim=True)
     codes, y = codes.take_along_dim(best, -2)[..., 0, :], y[..., 0, :]
     centre = codes.mean(-1, keepdim=True)
-    slope = ((codes - centre) * y).sum(-1, keepdim=True) / (codes - centre).square().sum(-1, keepdim=True).clamp(min=1e-6)
-    low = low + step * (y.mean(-1, keepdim=True) - slope * centre)
+    middle = y.mean(-1, keepdim=True)
+    # Least squares would shrink every vector, and attention averages noise away but not a bias.
+    slope = (y - middle).square().sum(-1, keepdim=True) / ((codes - centre) * (y - middle)).sum(-1, keepdim=True).clamp(
+        min=1e-6
+    )
+    low = low + step * (middle - slope * centre)
     return low, low + step * slope * top
 
 
@@ -116,5 +121,5 @@ def _divide(x: Tensor, number: float) -> Tensor:
     return x / torch.full_like(x, number)
 
 
-def _to_bf16_grid(x: Tensor, away: Tensor) -> Tensor:
-    return ((x.view(torch.int32) + away * 0xFFFF).int() & ~0xFFFF).view(torch.float32)
+def _to_bf16_grid(x: Tensor, carry: Tensor | int) -> Tensor:
+    return ((x.view(torch.int32) + carry).int() & ~0xFFFF).view(torch.float32)

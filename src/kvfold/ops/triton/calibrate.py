@@ -89,7 +89,9 @@ def _pivot(state: T, k: T, head: T, length: T, SPEC: tl.constexpr) -> T:
     """The first key that counts. Sums are of differences from it, or a large offset would drown the spread."""
     one = tl.zeros((1,), tl.int32)
     is_new = one + length <= SPEC.sinks
-    pivot = load_vectors(k, head // SPEC.heads, head % SPEC.heads, one + SPEC.sinks - length, is_new, SPEC.k.dim, padded(SPEC.k.dim))
+    pivot = load_vectors(
+        k, head // SPEC.heads, head % SPEC.heads, one + SPEC.sinks - length, is_new, SPEC.k.dim, padded(SPEC.k.dim)
+    )
     pivot = pivot.to(tl.float32)
     if SPEC.recent > 0:
         pointers, real = exact_pointers(state.k, head, one + SPEC.sinks, SPEC, SPEC.k.dim)

@@ -139,9 +139,11 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
         top: tl.constexpr = (1 << BITS) - 1.0
         if BITS < 8:
             low, high = _narrow(x, low, high, top, DIM)
-        low_bits = (low.to(tl.int32, bitcast=True) + tl.where(low < 0, 0xFFFF, 0)) & -0x10000
+        low_bits = (low.to(tl.int32, bitcast=True) + (tl.where(low < 0, 0xFFFF, 0) if BITS == 8 else 0x8000)) & -0x10000
         low = low_bits.to(tl.float32, bitcast=True)
-        scale_bits = (tl.maximum(tl.div_rn(high - low, top), TINY).to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000
+        scale_bits = (
+            tl.maximum(tl.div_rn(high - low, top), TINY).to(tl.int32, bitcast=True) + (0xFFFF if BITS == 8 else 0x8000)
+        ) & -0x10000
         codes = _round(tl.div_rn(x - low[:, None], scale_bits.to(tl.float32, bitcast=True)[:, None]), 0.0, top)
         pair = low_bits | tl.where(poison == 0, scale_bits >> 16, 0x7FC0)
         tl.store(side.scales.to(tl.pointer_type(tl.int32)) + records, pair, mask)
@@ -161,12 +163,15 @@ def _narrow(x: T, low: T, high: T, TOP: tl.constexpr, DIM: tl.constexpr) -> T:
     y = tl.where(real, (x - low[:, None]) * (1.0 / step)[:, None], 0.0)
     codes, least = tl.zeros_like(y), tl.full(step.shape, float("inf"), tl.float32)
     for index in tl.static_range(4):
-        tried, error = _try_grid(y, real, LARGE_INSET if index // 2 else SMALL_INSET, LARGE_INSET if index % 2 else SMALL_INSET, TOP)
+        tried, error = _try_grid(
+            y, real, LARGE_INSET if index // 2 else SMALL_INSET, LARGE_INSET if index % 2 else SMALL_INSET, TOP
+        )
         codes, least = tl.where((error < least)[:, None], tried, codes), tl.minimum(error, least)
     centre = tl.sum(codes, 1) / DIM  # padding has y = 0, and so code 0
-    codes = tl.where(real, codes - centre[:, None], 0.0)
-    slope = tl.sum(codes * y, 1) / tl.maximum(tl.sum(codes * codes, 1), 1e-6)
-    low += step * (tl.sum(y, 1) / DIM - slope * centre)
+    middle = tl.sum(y, 1) / DIM
+    y = tl.where(real, y - middle[:, None], 0.0)
+    slope = tl.sum(y * y, 1) / tl.maximum(tl.sum((codes - centre[:, None]) * y, 1), 1e-6)
+    low += step * (middle - slope * centre)
     return low, low + step * slope * TOP
 
 

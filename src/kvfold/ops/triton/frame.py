@@ -25,6 +25,12 @@ def load_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr, WIDTH: tl
 
 
 @triton.jit
+def _beside(x: T, state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr) -> T:
+    """`load_row` in the shape of `x`. A single row would be spread over the warps, and `x` along with it."""
+    return load_row(state, head + tl.zeros((x.shape[0], 1), tl.int32), ROW, SPEC, x.shape[1])
+
+
+@triton.jit
 def rotate(x: T, BLOCK: tl.constexpr) -> T:
     """The Hadamard transform of each block of channels, by butterflies: it needs no matrix in memory."""
     rows: tl.constexpr = x.shape[0]
@@ -42,10 +48,10 @@ def rotate(x: T, BLOCK: tl.constexpr) -> T:
 def enter(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> T:
     if SPEC.calibrated:
         if IS_KEY:
-            x -= load_row(state, head, MEAN, SPEC, x.shape[1])
-            x = rotate(x / load_row(state, head, GAIN, SPEC, x.shape[1]), SPEC.k.block)
+            x -= _beside(x, state, head, MEAN, SPEC)
+            x = rotate(x / _beside(x, state, head, GAIN, SPEC), SPEC.k.block)
         else:
-            x = rotate(x * load_row(state, head, SIGN, SPEC, x.shape[1]), SPEC.v.block)
+            x = rotate(x * _beside(x, state, head, SIGN, SPEC), SPEC.v.block)
     return x
 
 
@@ -53,8 +59,8 @@ def enter(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> 
 def leave(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> T:
     if SPEC.calibrated:
         if IS_KEY:
-            x = rotate(x, SPEC.k.block) * load_row(state, head, GAIN, SPEC, x.shape[1])
-            x += load_row(state, head, MEAN, SPEC, x.shape[1])
+            x = rotate(x, SPEC.k.block) * _beside(x, state, head, GAIN, SPEC)
+            x += _beside(x, state, head, MEAN, SPEC)
         else:
-            x = rotate(x, SPEC.v.block) * load_row(state, head, SIGN, SPEC, x.shape[1])
+            x = rotate(x, SPEC.v.block) * _beside(x, state, head, SIGN, SPEC)
     return x

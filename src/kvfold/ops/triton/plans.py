@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..state import EXACT, Spec
+from .common import INTERPRETED
 
 
 class StepPlan(NamedTuple):
@@ -50,6 +51,12 @@ def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPla
     if widest > 128:
         return BlockPlan(64, 32, 4, 2)
     return BlockPlan(128, 64, 8, 3 if _is_hopper(device) else 2)
+
+
+def plan_copy(spec: Spec) -> tuple[int, int]:
+    """Tokens and warps of a program that packs or unpacks. Small tiles keep its straight-line code in cache."""
+    # The interpreter's time goes by programs, whatever their size.
+    return (16, 4) if spec.k.kind == EXACT or INTERPRETED else (2, 1)
 
 
 def _is_hopper(device: torch.device) -> bool:

@@ -52,7 +52,25 @@ def split_kernel(
 
     if split >= splits:
         queries = load_vectors(q, row, heads, rows // GROUP, exists, SPEC.k.dim, padded(SPEC.k.dim))
-        _attend_exact(state, queries, k, v, parts + part, exists, head, positions, first, length, floor, count, split - splits, extra, scale, softcap, SPEC)
+        _attend_exact(
+            state,
+            queries,
+            k,
+            v,
+            parts + part,
+            exists,
+            head,
+            positions,
+            first,
+            length,
+            floor,
+            count,
+            split - splits,
+            extra,
+            scale,
+            softcap,
+            SPEC,
+        )
     else:
         # The stretch follows the row's own length, so a short row in a large cache costs little.
         end = tl.minimum(length, capacity) if SPEC.window > 0 else tl.minimum(floor, length)
@@ -85,7 +103,7 @@ def _attend_slots(
     mass = tl.zeros((rows,), tl.float32)
     offsets = tl.zeros((rows,), tl.float32)  # the weighted sum of the values' offsets
     widest = tl.full((), 1e-30, tl.float32)  # the largest value scale so far
-    out = ()
+    out: T = ()
     for _ in tl.static_range(value_planes):
         out = out + (tl.zeros((value_words, rows), tl.float32),)
 
@@ -128,7 +146,7 @@ def _attend_slots(
             decay, widest = decay * tl.where(wider == widest, 1.0, widest * inverse), wider
         words = load_words(state.v, record, steps, read, SPEC.v.kind, SPEC.v.bits, SPEC.v.dim, True)
         weights = weights.to(q_planes[0].dtype)
-        updated = ()
+        updated: T = ()
         for plane in tl.static_range(value_planes):
             values = plane_of(words, plane, SPEC.v.kind, SPEC.v.bits, halves).to(weights.dtype)
             updated = updated + (product(values, weights, out[plane] * decay[None, :]),)
@@ -180,7 +198,7 @@ def _query_planes(state: T, q: T, head: T, scale: T, SPEC: tl.constexpr) -> T:
         count: tl.constexpr = planes_of(SPEC.k.bits)
         unit: tl.constexpr = plane_unit(SPEC.k.kind, SPEC.k.bits, 0)
         by_plane = tl.reshape(x, (rows, x.shape[1] // count, count))
-        planes = ()
+        planes: T = ()
         for plane in tl.static_range(count):
             y = tl.sum(tl.where(tl.arange(0, count)[None, None, :] == plane, by_plane, 0.0), 2)
             y *= plane_unit(SPEC.k.kind, SPEC.k.bits, plane) / unit
@@ -205,7 +223,9 @@ def _attend_exact(
             row, real = head // SPEC.heads, index < count
             new_keys = load_vectors(k, row, head % SPEC.heads, index, real, SPEC.k.dim, q.shape[0])
             new_values = tl.trans(load_vectors(v, row, head % SPEC.heads, index, real, SPEC.v.dim, width))
-            top, mass, out = _add(q, new_keys, new_values, positions, length + index, top, mass, out, scale, softcap, SPEC)
+            top, mass, out = _add(
+                q, new_keys, new_values, positions, length + index, top, mass, out, scale, softcap, SPEC
+            )
     slots: tl.constexpr = SPEC.sinks + SPEC.recent
     if slots > 0:
         for start in range(share * 16, slots, shares * 16):
@@ -217,7 +237,9 @@ def _attend_exact(
             value_pointers, value_mask = exact_pointers(state.v, head, start + index, SPEC, SPEC.v.dim)
             keys = tl.load(key_pointers, live[:, None] & key_mask, 0.0)
             values = tl.load(tl.trans(value_pointers), tl.trans(live[:, None] & value_mask), 0.0)
-            top, mass, out = _add(q, keys, values, positions, tl.where(live, held, -1), top, mass, out, scale, softcap, SPEC)
+            top, mass, out = _add(
+                q, keys, values, positions, tl.where(live, held, -1), top, mass, out, scale, softcap, SPEC
+            )
     _store_part(parts, exists, tl.arange(0, width), out, mass, SPEC)
     tl.store(parts + SPEC.v.dim, top + tl.log2(mass), exists)
 
@@ -227,5 +249,7 @@ def _add(
     q: T, keys: T, values: T, positions: T, held: T, top: T, mass: T, out: T, scale: T, softcap: T, SPEC: tl.constexpr
 ) -> T:
     logits = capped(product(keys, q, tl.zeros((keys.shape[0], q.shape[1]), tl.float32)) * scale, softcap) * LOG2E
-    weights, decay, top, mass = _weigh(tl.where(visible(positions[None, :], held[:, None], SPEC), logits, -float("inf")), top, mass)
+    weights, decay, top, mass = _weigh(
+        tl.where(visible(positions[None, :], held[:, None], SPEC), logits, -float("inf")), top, mass
+    )
     return top, mass, product(values, weights.to(values.dtype), out * decay[None, :])

@@ -9,9 +9,9 @@ from ..state import Bounds, Chunk, Softmax, Spec, State
 from . import plans
 from .common import LOG2E, LOWEST, T, padded, strided
 from .frame import leave
+from .launching import launch
 from .split import split_kernel
-from .store import few_tile, store_head
-
+from .store import store_head
 
 MOST_EXTRA = tl.constexpr(8)
 
@@ -31,17 +31,19 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
 
     # A part is an output and its log-sum-exp, padded so that the next one stays aligned.
     parts = chunk.q.new_empty((queries, splits + extra, spec.v.dim + 4), dtype=torch.float32)
-    split_kernel[(heads, splits + extra, -(-group * tokens // plan.rows))](
-        state, q, k, v, chunk.counts, parts, tokens, capacity, splits, extra, softmax.scale, softmax.softcap,
-        spec, group, tokens == 1, plan, num_warps=plan.warps, num_stages=plan.stages,
+    launch(
+        split_kernel, (heads, splits + extra, -(-group * tokens // plan.rows)),
+        (state, q, k, v, chunk.counts, parts, tokens, capacity, splits, extra, softmax.scale, softmax.softcap),
+        (spec, group, tokens == 1, plan), num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     # Tokens before heads, which is the order that the output projection wants.
     out = chunk.q.new_empty((batch, tokens, query_heads, spec.v.dim))
-    is_light = most <= 8
-    merge_kernel[(queries + heads if keep else queries,)](
-        state, q, k, v, chunk.counts, parts, softmax.sink_logits, out, tokens, capacity, splits, extra, heads,
-        bounds.limit if keep else None, spec, group, few_tile(tokens), 8 if is_light else 64,
-        num_warps=1 if is_light and tokens == 1 else 4,
+    warps = 1 if most <= 8 and tokens == 1 else 4
+    limit = bounds.limit if keep else None
+    launch(
+        merge_kernel, (queries + heads if keep else queries, 1, 1),
+        (state, q, k, v, chunk.counts, parts, softmax.sink_logits, out, tokens, capacity, splits, extra, heads, limit),
+        (spec, group, warps, 8 if warps == 1 else 64), num_warps=warps,
     )  # fmt: skip
     return out.transpose(1, 2)
 

@@ -9,7 +9,8 @@ from . import calibrate
 from .codecs import encode
 from .common import EXACT, T, count_of, exact_pointers, load_vectors, padded, read_counters, record_of, slot_of, strided
 from .frame import enter
-
+from .launching import launch
+from .plans import plan_copy
 
 MOST_SHARES = tl.constexpr(32)
 
@@ -21,9 +22,8 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     q, k, v = strided(chunk.q if spec.calibrated else None), strided(chunk.k), strided(chunk.v)
     group = 1 if q is None else q.data.shape[1] // heads
     if tokens <= FEW:
-        store_few_kernel[(batch * heads,)](
-            state, q, k, v, chunk.counts, tokens, state.capacity, bounds.limit, spec, group, few_tile(tokens)
-        )
+        arguments = (state, q, k, v, chunk.counts, tokens, state.capacity, bounds.limit)
+        launch(store_few_kernel, (batch * heads, 1, 1), arguments, (spec, group, 1), num_warps=1)
         return
     # Many programs share a head, so its frame and length are settled before they start.
     width = max(1 << (spec.k.dim - 1).bit_length(), 16)
@@ -31,14 +31,22 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     shares = max(min(tokens // 64, 512 // (batch * heads), MOST_SHARES.value), 1) if may_be_open else 1
     # For each head: its old length, its count, a ticket, a spare word, and then each share's sums.
     notes = chunk.k.new_zeros((batch * heads, 4 + shares * 3 * width), dtype=torch.int32)
-    claim_kernel[(batch * heads, shares)](
-        state, q, k, chunk.counts, notes, tokens, state.capacity, bounds.limit, notes.shape[1], spec, group, num_warps=8
+    sizes = (tokens, state.capacity, notes.shape[1])
+    launch(
+        claim_kernel,
+        (batch * heads, shares, 1),
+        (state, q, k, chunk.counts, notes, *sizes, bounds.limit),
+        (spec, group),
+        num_warps=8,
     )
-    store_many_kernel[(-(-tokens // FEW) * batch * heads,)](state, k, v, notes, tokens, state.capacity, notes.shape[1], spec, FEW)
-
-
-def few_tile(tokens: int) -> int:
-    return 1 if tokens == 1 else FEW
+    tile, warps = plan_copy(spec)
+    launch(
+        store_many_kernel,
+        (-(-tokens // tile) * batch * heads, 1, 1),
+        (state, k, v, notes, *sizes),
+        (spec, tile),
+        num_warps=warps,
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit"])
@@ -51,7 +59,7 @@ def store_few_kernel(
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit", "stride"])
 def claim_kernel(
-    state: T, q: T, k: T, counts: T, notes: T, tokens: T, capacity: T, limit: T, stride: T,
+    state: T, q: T, k: T, counts: T, notes: T, tokens: T, capacity: T, stride: T, limit: T,
     SPEC: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program sums a share of the statistics. The last of a head to finish does the rest."""
@@ -70,12 +78,12 @@ def claim_kernel(
         if SPEC.calibrated:
             if is_open:
                 others = tl.arange(0, MOST_SHARES)[:, None]
-                total = ()
+                total: T = ()
                 for index in tl.static_range(3):
                     parts = tl.load(sums + (others * 3 + index) * width, others < shares, 0.0, cache_modifier=".cg")
                     total = total + (tl.sum(parts, 0, keep_dims=True),)
                 calibrate.settle(state, k, head, length, count, total[0], total[1], total[2], SPEC)
-                _pack_held_keys(state, head, length, count, capacity, SPEC, 16)
+                _pack_held_keys(state, head, length, count, capacity, SPEC, 8)
         tl.store(state.counters + head * 3, length + count)
         tl.store(notes, length)
         tl.store(notes + 1, count)
@@ -88,7 +96,17 @@ def store_many_kernel(
     tiles = tl.cdiv(tokens, TILE)
     head = tl.program_id(0) // tiles
     notes += head.to(tl.int64) * stride
-    _write(state, k, v, head, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE), tl.load(notes), tl.load(notes + 1), capacity, SPEC)
+    _write(
+        state,
+        k,
+        v,
+        head,
+        tl.program_id(0) % tiles * TILE + tl.arange(0, TILE),
+        tl.load(notes),
+        tl.load(notes + 1),
+        capacity,
+        SPEC,
+    )
 
 
 @triton.jit
@@ -102,10 +120,11 @@ def store_head(
         if is_open:
             query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
             calibrate.settle(state, k, head, length, count, query_power, key_sum, key_squares, SPEC)
-            _pack_held_keys(state, head, length, count, capacity, SPEC, 4)
+            _pack_held_keys(state, head, length, count, capacity, SPEC, TILE)
     tl.debug_barrier()  # every warp has read the old length and the old exact keys
     tl.store(state.counters + head * 3, length + count)
-    _write(state, k, v, head, tl.arange(0, TILE), length, count, capacity, SPEC)
+    for start in tl.range(0, count, TILE, num_stages=1):
+        _write(state, k, v, head, start + tl.arange(0, TILE), length, count, capacity, SPEC)
 
 
 @triton.jit
@@ -117,7 +136,9 @@ def _claim(state: T, counts: T, head: T, tokens: T, limit: T, SPEC: tl.constexpr
 
 
 @triton.jit
-def _pack_held_keys(state: T, head: T, length: T, count: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr) -> None:
+def _pack_held_keys(
+    state: T, head: T, length: T, count: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr
+) -> None:
     """The codes of the exact keys were made before there was a frame, and have never been read."""
     tl.debug_barrier()  # the frame is in memory for every warp
     if SPEC.recent > 0:

@@ -9,17 +9,26 @@ from ..state import Spec, State
 from .codecs import decode
 from .common import EXACT, T, exact_pointers, read_counters, record_of, slot_of
 from .frame import leave
-
-TILE = 16
+from .plans import plan_copy
 
 
 def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Keys and values [batch, heads, tokens, dim] at [batch, tokens] held positions; zeros at -1."""
     batch, tokens = positions.shape
     k, v = (positions.new_empty((batch, spec.heads, tokens, c.dim), dtype=dtype) for c in (spec.k, spec.v))
+    tile, warps = plan_copy(spec)
     if tokens:
-        unpack_kernel[(-(-tokens // TILE) * batch * spec.heads,)](
-            state, positions.int().contiguous(), k, v, tokens, state.capacity, torch.finfo(dtype).max, spec, TILE
+        unpack_kernel[(-(-tokens // tile) * batch * spec.heads,)](
+            state,
+            positions.int().contiguous(),
+            k,
+            v,
+            tokens,
+            state.capacity,
+            torch.finfo(dtype).max,
+            spec,
+            tile,
+            num_warps=warps,
         )
     return k, v
 

@@ -1,0 +1,56 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The versions that development uses. `make test-newest` covers the other end of the supported range.
+TORCH := torch==2.13.0
+# Triton is for Linux. Its interpreter, in this version, needs NumPy below 2.4.
+TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test lint bench test-newest test-executorch test-install
+
+demo: $(VENV)/.ready
+	$(BIN)/kvfold generate "Name the family that these chapters are about, in one sentence." \
+		--file examples/first-chapters.txt --format int4 --max-new-tokens 40
+
+test: $(VENV)/.ready
+	$(BIN)/python $(PYTEST)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.ready
+	$(BIN)/pip install -q -e ".[bench]"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load quality
+
+$(VENV)/.ready: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q $(TRITON)  # a CUDA build brings its own
+	$(BIN)/pip install -q -e ".[dev]" "transformers==5.17.*"
+	touch $@
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q $(TORCH)
+	.venv-newest/bin/pip install -q --upgrade -e ".[dev]" transformers
+	.venv-newest/bin/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,families generation saving cli))
+
+test-executorch:
+	$(PYTHON) -m venv .venv-executorch
+	.venv-executorch/bin/pip install -q $(TORCH) executorch==1.4.1 pytest safetensors
+	PATH="$(abspath .venv-executorch/bin):$$PATH" pytest -q tests/test_executorch.py
+
+# With no extras and outside the checkout: from a wheel, then from a git URL.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(PYTHON) -m venv "$$work/venv"; pip="$$work/venv/bin/pip"; \
+	"$$pip" install -q $(TORCH); "$$pip" wheel -q --no-deps -w "$$work" .; \
+	for source in "$$work"/kvfold-*.whl "git+file://$(CURDIR)"; do \
+		"$$pip" install -q "$$source"; \
+		(cd "$$work" && venv/bin/kvfold generate "What is the capital of France?" --max-new-tokens 12); \
+		"$$pip" uninstall -q -y kvfold; \
+	done
