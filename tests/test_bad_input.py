@@ -65,6 +65,7 @@ def test_bad_settings(make, cause):
         (lambda layer, q, k, v: layer(q, k, v, softcap=0), "softcap"),
         (lambda layer, q, k, v: layer(q, k, v, scale=float("nan")), "scale"),
         (lambda layer, q, k, v: layer(q, k, v, sink_logits=torch.zeros(2)), r"sink_logits.*\[4\]"),
+        (lambda layer, q, k, v: layer.attend(tokens(9)[0]), "9 queries.*8"),
         (lambda layer, q, k, v: layer.crop(3), r"crop\(-3\)"),
         (lambda layer, q, k, v: layer.crop(-9), "9 tokens.*8"),
         (lambda layer, q, k, v: layer.reorder([1]), "Row 1"),

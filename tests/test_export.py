@@ -1,5 +1,6 @@
 """`torch.export`, `torch.compile`, and the in-place operator."""
 
+import copy
 import io
 
 import pytest
@@ -135,3 +136,11 @@ def test_a_compiled_model_runs_under_autograd_and_refuses_backward():
     torch.testing.assert_close(logits, wanted)
     with pytest.raises(CacheError, match="backward"):
         logits.sum().backward()
+
+
+@torch.no_grad()
+def test_a_layer_sees_what_its_exported_program_wrote():
+    block, x = Block(KVLayer("exact", Static(32)), own_attention=False), torch.randn(1, 8, 32)
+    wanted = copy.deepcopy(block)(x)
+    export(block).module()(x[:, :4])
+    assert_close(block(x[:, 4:]), wanted[:, :, 4:])

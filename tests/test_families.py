@@ -173,8 +173,8 @@ def test_layers_that_share_keys_hold_them_once():
     oracle, stock = eager(model), tf.DynamicCache()
     cache = kvfold.for_model(model, Format("int8", sinks=0, recent=0))
     forced_logits(model, ids[:, :19], cache, start=10)
-    assert [entry.layer.lengths for entry in cache.layers] == [[19], [19]]
-    for index, (keys, values) in enumerate(cache):  # the same rounded keys and values
+    assert [entry.layer.lengths for entry in cache.layers if hasattr(entry, "layer")] == [[19], [19]]
+    for index, (keys, values) in enumerate(list(cache)[:2]):  # the same rounded keys and values
         stock.update(keys, values, index)
     ours, theirs = model(ids[:, 19:], past_key_values=cache), oracle(ids[:, 19:], past_key_values=stock)
     torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
@@ -218,3 +218,39 @@ def test_a_model_that_edits_its_cached_values_is_refused_with_a_way_out():
     model.set_attn_implementation("eager")
     with pytest.warns(match="own attention"):
         assert_same_run(run(model.generate, inputs, cache), wanted)
+
+
+def test_a_hybrid_survives_a_refusal_a_fork_and_a_change_of_mode():
+    model, ids = tiny("qwen3_5_text", **HYBRID), prompt(17)["input_ids"]
+    wanted, cache = model(ids[:, :16], use_cache=False).logits[:, -1], kvfold.for_model(model, max_tokens=16)
+    with torch.inference_mode():
+        model(ids[:, :14], past_key_values=cache)
+    with pytest.raises(CacheError, match=r"16.*17"):
+        model(ids[:, 14:], past_key_values=cache)
+    model(ids[:, 14:15], past_key_values=cache)
+    cache.activate_past_recording()
+    with pytest.raises(CacheError, match="recurrent"):
+        cache.crop(-10)
+    torch.testing.assert_close(
+        model(ids[:, 15:16], past_key_values=cache.fork()).logits[:, -1], wanted, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.filterwarnings("ignore:kvfold's kernels")
+def test_a_mask_that_may_reach_past_a_ring_is_refused():
+    model, ids = tiny("mistral", sliding_window=8), prompt(100)["input_ids"]
+    model(ids, past_key_values=(cache := kvfold.for_model(model)))
+    with pytest.raises(CacheError, match="window of 8"):
+        model(ids[:, :1], attention_mask=torch.zeros(1, 1, 1, 101, device=DEVICE), past_key_values=cache)
+
+
+def test_a_decoder_may_be_shallower_than_its_encoder():
+    sizes = {"d_model": 32, "encoder_layers": 3, "decoder_layers": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model, ids = tf.BartForCausalLM(tf.BartConfig(vocab_size=96, **sizes)).to(DEVICE).eval(), prompt(24)["input_ids"]
+    wanted = forced_logits(eager(model), ids)
+    torch.testing.assert_close(forced_logits(model, ids, kvfold.for_model(model, "exact")), wanted, atol=1e-4, rtol=0)
+
+
+def test_state_outside_the_cache_is_refused():
+    with pytest.raises(CacheError, match="outside its cache"):
+        kvfold.for_model(tiny("recurrent_gemma", num_hidden_layers=3, lru_width=64))

@@ -263,3 +263,34 @@ def test_whisper_takes_another_batch_after_reset():
         assert cache.nbytes == cache.self_attention_cache.nbytes + 2 * 2 * clips * 1500 * 32 * 4
         cache.reset()
     assert writes == [(8, 1500), (4, 1500)]
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"use_cache": False}, {}], ids=str)
+def test_tokens_that_come_again_are_skipped_or_refused(model, options):
+    inputs, oracle, cache = prompt(20), eager(model), kvfold.for_model(model, "exact")
+    wanted, cached = run(oracle.generate, inputs).sequences.tolist(), 15 if options else 20
+    with torch.no_grad():
+        model(inputs["input_ids"][:, :cached], past_key_values=cache)
+    with pytest.raises(CacheError, match=r"skips what is cached|use_cache=True"):
+        run(model.generate, inputs, cache, **options)
+    if "use_cache" in options:
+        model.generation_config.use_cache, options = False, {}
+    assert run(functools.partial(kvfold.generate, model), inputs, cache, **options).sequences.tolist() == wanted
+
+
+def test_a_failure_after_the_last_layer_also_spoils_the_cache(model):
+    def run_out_of_memory(*args):
+        raise torch.OutOfMemoryError
+
+    ids, cache = prompt(6)["input_ids"], kvfold.for_model(model)
+    with model.lm_head.register_forward_pre_hook(run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
+        model(ids, past_key_values=cache)
+    with pytest.raises(CacheError, match=r"until reset\(\)"):
+        model(ids, past_key_values=cache)
+
+
+def test_an_emptied_cache_forgets_its_padding(model):
+    inputs, oracle, cache = prompt(7), eager(model), kvfold.for_model(model, "exact")
+    model(**prompt(3, 9), past_key_values=cache)
+    cache.crop(-9)
+    assert_same_run(run(model.generate, inputs, cache), run(oracle.generate, inputs))

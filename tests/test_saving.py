@@ -107,6 +107,7 @@ def test_another_model_or_format_is_refused(path):
         (tiny("qwen3"), "type"),
         (tiny(num_hidden_layers=3), "layers"),
         (stretched, "rotary"),
+        (tiny(hidden_act="gelu"), "hidden_act"),
     ):
         with pytest.raises(CacheError, match=f"another model.*{cause}"):
             kvfold.load(path, other)

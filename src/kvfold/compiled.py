@@ -6,7 +6,7 @@ that calls the layer when the graph runs: new lengths, and even growth, then cau
 
 import itertools
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,8 +28,9 @@ class Ticket:
         with torch.inference_mode(False):
             self.number = torch.tensor(self.key, device="cpu")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(memo[id(_owners[self.key])])
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner gets a ticket of its own."""
+        return type(self), (_owners[self.key],)
 
 
 def is_traced() -> bool:

@@ -135,6 +135,7 @@ class KVLayer(Storage):
         """`forward` and `attend`. Without `keep`, tokens are seen but not stored, for layers that share them."""
         q = checks.heads_first("q", q, self._token_axis)
         if k is None and not keep:
+            self._catch_up()
             valid, held = checks.validity(valid, q), self._require_held("attend")
         else:
             k, v, valid, held = self._accept(k, v, valid)
@@ -179,6 +180,7 @@ class KVLayer(Storage):
     def _accept(
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
+        self._catch_up()
         k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
         checks.keys_and_values(k, v)
         batch, heads, _, dim = k.shape
@@ -212,10 +214,16 @@ class KVLayer(Storage):
         return x if self._token_axis == 2 else x.transpose(1, 2)
 
     def _require_window(self, held: Held, chunk: Chunk) -> None:
-        """Refuse stored queries whose windows reach tokens that have been overwritten."""
+        """Refuse stored queries whose own tokens are missing, or whose windows reach overwritten ones."""
         assert chunk.q is not None
         spec, tokens = held.spec, chunk.q.shape[2]
-        if not spec.window or ops.is_recording(held.device) or tokens <= 1:
+        if ops.is_recording(held.device) or tokens <= 1:
+            return
+        if chunk.counts is None and tokens > self._range[1]:
+            raise CacheError(
+                f"attend got {tokens} queries, but only {self._range[1]} tokens are stored. append() them first."
+            )
+        if not spec.window:
             return
         first = first_query(self._state, tokens, chunk.counts, stored=True)
         if (oldest_held(self._state, spec) > (first - spec.window + 1).clamp(min=spec.pinned)).any():

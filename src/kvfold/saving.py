@@ -128,10 +128,18 @@ def restore(saved: Saved, index: int, device: torch.device | str, backend: str |
         tensors = saved.under(f"layers.{index}.")
         _verify(tensors, layer, held, capacity)
         # Widening copies, so the layer keeps nothing that is mapped from the file.
-        moved = {name: x.to(like.device, copy=name not in buffers.SLOTTED) for name, x in tensors.items()}
+        moved = {
+            name: _upload(x, like.device) if like.is_cuda else x.to(like.device, copy=name not in buffers.SLOTTED)
+            for name, x in tensors.items()
+        }
         layer._install(held, buffers.widened(moved, held.spec, capacity))
         layer._recount()
     return layer
+
+
+def _upload(x: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory: all of torch's threads then read the file, where the driver would use one."""
+    return torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x).to(device, non_blocking=True)
 
 
 def _verify(tensors: dict[str, Tensor], layer: KVLayer, held: Held, capacity: int) -> None:

@@ -1,6 +1,7 @@
 """The host's half of a layer: it allocates, counts, grows and refuses. `layer` adds the attention."""
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self, cast
@@ -23,6 +24,10 @@ class Held(NamedTuple):
     batch: int
     dtype: torch.dtype
     device: torch.device
+
+
+# An exported program writes to these layers' tensors without telling them.
+_exported: weakref.WeakSet["Storage"] = weakref.WeakSet()
 
 
 class Storage(nn.Module):
@@ -225,6 +230,12 @@ class Storage(nn.Module):
         if counts is None:
             self._range[0] += tokens
         elif counts.is_cpu:
+            self._recount()
+
+    def _catch_up(self) -> None:
+        if torch.compiler.is_exporting():
+            _exported.add(self)
+        elif _exported and self in _exported and self._held is not None and not ops.is_recording(self._held.device):
             self._recount()
 
     def _recount(self) -> list[int]:

@@ -44,7 +44,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         prefills = [{name: _run(model, name, ids[:, : tokens + 1], tokens).prefill for name in CACHES} for _ in turns]
         results = {}
         for name in CACHES:
-            result = _run(model, name, ids, tokens)
+            result = _run(model, name, ids, tokens, is_checked=True)
             results[name] = result._replace(
                 prefill=statistics.median([result.prefill, *(turn[name] for turn in prefills)])
             )
@@ -62,7 +62,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
             }
 
 
-def _run(model: Any, name: str, ids: Tensor, prompt: int) -> Run:
+def _run(model: Any, name: str, ids: Tensor, prompt: int, is_checked: bool = False) -> Run:
     is_stock = name == "DynamicCache"
     model.set_attn_implementation("sdpa")
     cache: Any = DynamicCache(config=model.config) if is_stock else for_model(model, name)
@@ -89,7 +89,7 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int) -> Run:
     decode = now(ids.device) - first[0]
     if is_stock:
         return Run(first[0] - start, decode, 0.0, sum(x.keys.nbytes + x.values.nbytes for x in cache.layers), "sdpa")
-    error = require_close(name, last[0], _last_step(model, cache, ids), TOLERANCE) if ids.shape[1] > prompt + 1 else 0.0
+    error = require_close(name, last[0], _last_step(model, cache, ids), TOLERANCE) if is_checked else 0.0
     return Run(first[0] - start, decode, error, cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .. import compiled
+from .. import compiled, ops
 from ..errors import CacheError
 from .layer import Handle
 from .masks import PREFIX, LazyMask, make_mask
@@ -29,7 +29,8 @@ def register(previous: str) -> str:
 
     def attention(module: nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
         if isinstance(key, Handle):
-            return _attend(previous, module, query, key, attention_mask, options)
+            out, weights = _attend(previous, module, _all_queries(query, key), key, attention_mask, options)
+            return (out if out.shape[1] == query.shape[2] else out[:, -query.shape[2] :]), weights
         return _delegate(previous, module, query, key, value, attention_mask, options)
 
     def mask(**arguments: Any) -> Any:
@@ -42,6 +43,14 @@ def register(previous: str) -> str:
     return name
 
 
+def _all_queries(q: Tensor, handle: Handle) -> Tensor:
+    """A layer that shares keys may bring only its last queries. The first layer's fill in, and are cut off after."""
+    if handle.first_q is None:
+        handle.first_q = q
+    missing = handle.k.shape[2] - q.shape[2]
+    return torch.cat([handle.first_q[:, :, :missing].to(q.device), q], 2) if missing > 0 else q
+
+
 def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: Any, options: dict[str, Any]) -> Any:
     entry, k, v = handle.entry, handle.k, handle.v
     handle.uses -= 1
@@ -52,12 +61,25 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
     padding = mask.padding if isinstance(mask, LazyMask) else None
     scale, softcap, sink_logits = options.get("scaling"), options.get("softcap"), options.get("s_aux")
 
+    positions = options.get("position_ids")
+    if (
+        entry.index == 0
+        and padding is None
+        and positions is not None
+        and not torch.compiler.is_compiling()
+        and not ops.is_recording(device)
+    ):
+        entry.columns.require_continuation(positions)
+
     argument = _unknown_argument(options)
     if argument is None and _is_plain(mask, handle):
         out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, keep)
         return out.transpose(1, 2).to(device).contiguous(), None
 
     reason = f"the attention argument {argument}" if argument else "a mask that is not plainly causal"
+    has_window = isinstance(mask, LazyMask) and mask.window == entry.window
+    if entry.window and not has_window and 0 < entry.get_seq_length() > entry.window - k.shape[2]:
+        raise CacheError(f"This layer keeps a window of {entry.window} tokens, which {reason} may reach past.")
     keys, values = entry.decoded(q, k, v, padding, keep, reason)
     # Only the model's eager attention is sure to honour everything: SDPA drops softcap, for one.
     is_simple = argument is None and softcap is None and sink_logits is None and previous == "sdpa"

@@ -89,10 +89,11 @@ class ModelCache(TransformersCache):
 
     def prepare(self, tokens: int = 1) -> bool:
         """Count the tokens of the next graph replay, and grow or refuse. True if the graph must be captured again."""
-        self._columns.require_whole()
+        self._columns.require_whole(during_step=True)
         self._columns.require_room(tokens)
         moved = self._core.prepare(tokens)
         self._publish_length()
+        self._columns.begun_at = self._columns.seen
         self._columns.move(tokens)
         return moved
 
@@ -153,7 +154,7 @@ class ModelCache(TransformersCache):
     def _snapshot(self, input_ids: Tensor | None) -> saving.Saved:
         columns = self._columns
         columns.require_whole()
-        if input_ids is None and self.input_ids is not None and self.input_ids.shape[1] >= columns.seen:
+        if input_ids is None and columns.begun_at is None:  # those of a loaded file hold until the next step
             input_ids = self.input_ids
         if (
             input_ids is not None
@@ -193,6 +194,7 @@ class ModelCache(TransformersCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self._config)], memo[id(self._origin)] = self._config, self._origin  # they are the model's
+        memo.update(stock.detached_copies(self._stock))
         twin = memo[id(self)] = object.__new__(type(self))
         own = {"_graph": None, "_seen_on_device": None, "captures": 0, "replays": 0}
         with torch.inference_mode(False):

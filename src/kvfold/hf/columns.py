@@ -9,6 +9,11 @@ from torch import Tensor
 from ..errors import CacheError
 from ..layer import KVLayer
 
+_WAY_ON = (
+    "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "
+    "or reset() the cache."
+)
+
 
 class Columns:
     """Shared by the attention layers of one cache."""
@@ -18,7 +23,9 @@ class Columns:
         self.counts = [0] * len(layers)
         self.mask: Tensor | None = None  # of the first columns; any after them are real
         self.valid: Tensor | None = None  # of the step under way
-        self.in_step = False  # for models with recurrent layers, whose progress the counts do not show
+        self.begun_at: int | None = None  # the columns seen when the first layer last began a step
+        self.step_began_at: int | None = None  # likewise for the model, until its step ends
+        self.is_recurring = False  # recurrent layers are under way, and the counts do not show how far
         self.delegations: list[str] = []  # the reasons given so far
         self.delegated = 0
 
@@ -27,14 +34,17 @@ class Columns:
         return self.counts[0]
 
     def reset(self) -> None:
-        self.counts, self.mask, self.valid, self.in_step = [0] * len(self.layers), None, None, False
+        self.counts, self.is_recurring = [0] * len(self.layers), False
+        self.mask = self.valid = self.begun_at = self.step_began_at = None
 
     def require_whole(self, during_step: bool = False) -> None:
-        if self.counts.count(self.seen) != len(self.counts) or (self.in_step and not during_step):
+        is_unfinished = self.is_recurring or self.step_began_at not in (None, self.seen)
+        if self.counts.count(self.seen) != len(self.counts) or (is_unfinished and not during_step):
             raise CacheError(
-                "A step stopped partway, so some layers have its tokens and others do not. "
-                "The cache is unusable until reset()."
+                "A step stopped partway, after the cache had begun to change. It is unusable until reset()."
             )
+        if not during_step:
+            self.step_began_at = None  # a step that wrote nothing does not count
 
     def require_room(self, tokens: int) -> None:
         if self.max_tokens is not None and self.seen + tokens > self.max_tokens:
@@ -43,26 +53,41 @@ class Columns:
                 f"{self.seen + tokens}. Raise max_tokens, or leave it out so that the cache grows."
             )
 
+    def require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
+        self.require_room(tokens)
+        held = self.layers[0]._held
+        if self.seen and held is not None and batch != held.batch:
+            raise CacheError(f"The cache holds batch size {held.batch}, but these tokens have batch size {batch}.")
+        if mask is not None and mask.shape != (batch, self.seen + tokens):
+            raise CacheError(
+                f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.seen} cached and {tokens} "
+                f"new tokens need {[batch, self.seen + tokens]}. {_WAY_ON}"
+            )
+
+    def require_continuation(self, positions: Tensor) -> None:
+        """Without padding there may be no mask, and only the positions show that cached tokens come again."""
+        if (
+            self.seen
+            and self.mask is None
+            and positions.shape[-1] > 1
+            and not positions[..., 0].any()
+            and positions[..., 1].all()
+        ):
+            raise CacheError(f"These tokens start at position 0, but the cache holds {self.seen} already. {_WAY_ON}")
+
     def begin(self, k: Tensor, mask: Tensor | None) -> None:
         """Make every refusal of a step before its first layer writes. `mask` covers all columns."""
         tokens, valid = k.shape[2], None
         self.require_whole(during_step=True)
-        self.require_room(tokens)
-        if self.seen:
-            self.layers[0]._fit(k.shape[0], k.shape[1], k.shape[3], self.layers[0]._value_dim(), k)
+        self.move(0)  # a refused step may have left its mask
+        self.require_step(k.shape[0], tokens, mask)
         if mask is not None:
-            if mask.shape != (k.shape[0], self.seen + tokens):
-                raise CacheError(
-                    f"attention_mask has shape {list(mask.shape)}, but {k.shape[0]} rows of {self.seen} cached and "
-                    f"{tokens} new tokens need {[k.shape[0], self.seen + tokens]}. Pass the mask, and for generate() "
-                    "the ids, of the whole conversation; or reset() the cache."
-                )
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
             if not layer.layout._shape.grows and not layer.layout._shape.window:
                 layer._needed(tokens, None if valid is None else valid.sum(1))
                 break
-        self.valid = valid
+        self.valid, self.begun_at = valid, self.seen
         if valid is not None:
             self.mask = mask
 
@@ -96,8 +121,8 @@ class Columns:
     def move(self, columns: int) -> None:
         """Count columns that every layer gains or loses."""
         self.counts = [self.seen + columns] * len(self.layers)
-        if self.mask is not None and columns < 0:
-            self.mask = self.mask[:, : self.seen]
+        if self.mask is not None and columns <= 0:
+            self.mask = self.mask[:, : self.seen] if self.seen else None
 
     def delegate(self, reason: str) -> None:
         self.delegated += 1

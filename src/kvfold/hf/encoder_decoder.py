@@ -51,6 +51,12 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
     def fork(self) -> Self:
         return copy.deepcopy(self)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo.update(stock.detached_copies(self.cross_attention_cache.layers))
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
+
     def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
         saved = self.self_attention_cache._snapshot(input_ids)
         for index, layer in enumerate(self.cross_attention_cache.layers):

@@ -27,6 +27,8 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return model.generate(*args, **kwargs)  # type: ignore[operator]
 
     chunk_size = _take_chunk_size(model, kwargs)
+    if (kwargs.get("generation_config") or model.generation_config).use_cache is False:
+        kwargs.setdefault("use_cache", True)  # some checkpoints keep this from their training
     replayer = Replayer(model, cache) if model.device.type == "cuda" else None
 
     @functools.wraps(model.forward)
@@ -36,7 +38,7 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return model.forward(*positional, **inputs)
         if replayer is not None and replayer.is_decode_step(inputs):
             return replayer.step(inputs)
-        return _in_chunks(model.forward, inputs, chunk_size)
+        return _in_chunks(model.forward, _without_cached(inputs, cache), chunk_size)
 
     # A shallow copy shares the weights, and leaves the user's model as it is for other threads.
     stand_in = copy.copy(model)
@@ -56,6 +58,21 @@ def _take_chunk_size(model: Any, kwargs: dict[str, Any]) -> int | None:
             kwargs["generation_config"] = copy.copy(config)
             kwargs["generation_config"].prefill_chunk_size = None
     return size
+
+
+def _without_cached(inputs: dict[str, Any], cache: ModelCache) -> dict[str, Any]:
+    """`generate()` feeds cached tokens again in assisted decoding, and when the whole prompt is cached."""
+    ids, mask, positions = (inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
+    if ids is None or not 0 < cache.get_seq_length() <= ids.shape[1]:
+        return inputs
+    if not (mask.shape == ids.shape if mask is not None else positions is not None and not positions[..., 0].any()):
+        return inputs
+    if cache.get_seq_length() == ids.shape[1]:
+        cache.crop(-1)  # the last token runs again, for its logits
+    per_token = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
+    return inputs | {
+        name: inputs[name][..., cache.get_seq_length() :] for name in per_token if inputs.get(name) is not None
+    }
 
 
 def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int | None) -> Any:

@@ -126,9 +126,6 @@ class Replayer:
             graph.capture_begin(recording.graph.pool() if recording.graph else None, "thread_local")
             try:
                 output = self.model.forward(**inputs)
-            except BaseException:
-                self.cache._columns.move(-1)  # the step that `prepare` counted will not run
-                raise
             finally:
                 graph.capture_end()
         recording.graph, recording.output_type = graph, type(output)

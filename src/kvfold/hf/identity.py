@@ -8,12 +8,21 @@ from torch import Tensor, nn
 from ..errors import CacheError
 
 MATRICES, VALUES = 16, 16
+# Settings that change the keys and values while the weights stay the same.
+_SETTINGS = (
+    "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation", "rms_norm_eps",
+    "layer_norm_eps", "attn_logit_softcapping", "query_pre_attn_scalar",
+)  # fmt: skip
 
 
 class Origin(NamedTuple):
     facts: dict[str, Any]
     dtype: str
     weights: dict[str, Tensor]  # a sample
+
+
+def settings(config: Any) -> dict[str, Any]:
+    return {name: value for name in _SETTINGS if isinstance(value := vars(config).get(name), int | float | str)}
 
 
 def sample_weights(decoder: nn.Module, names: list[str] | None = None) -> dict[str, Tensor]:
@@ -36,7 +45,7 @@ def require_same(
     facts: dict[str, Any], saved_facts: dict[str, Any], decoder: nn.Module, sample: dict[str, Tensor]
 ) -> None:
     for name, value in saved_facts.items():
-        if facts[name] != value:
+        if facts.get(name, value) != value:
             raise CacheError(
                 f"It was saved from another model: its {name} is {value}, and this model's is {facts[name]}."
             )

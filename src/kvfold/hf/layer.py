@@ -18,6 +18,7 @@ class Handle:
 
     def __init__(self, entry: "ModelLayer", k: Tensor, v: Tensor) -> None:
         self.entry, self.k, self.v, self.uses = entry, k, v, entry.uses
+        self.first_q: Tensor | None = None
 
     def to(self, *args: Any, **kwargs: Any) -> "Handle":
         """A layer that shares these tokens asks for them on its own device; its queries come here instead."""
@@ -134,6 +135,10 @@ class ModelLayer(CacheLayerMixin):
     def _begin(self, k: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.index == 0:
             self.columns.begin(k, mask)
+        elif self.columns.begun_at != self.get_seq_length():
+            raise CacheError(
+                "The model does not run the attention layers that its config lists; kvfold cannot follow it."
+            )
         return None if self.columns.valid is None else self.columns.valid.to(k.device)
 
     def _by_column(self) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
+from ..errors import CacheError
+
 PREFIX = "kvfold_"
 
 
@@ -24,6 +26,18 @@ class LazyMask:
         self.window: int | None = arguments.get("local_size")
         # transformers withdraws this permission whenever it lays anything over a causal mask.
         self.is_causal: bool = arguments.get("allow_is_causal_skip", False)
+
+    def __getitem__(self, index: Any) -> "LazyMask":
+        """Layers that share keys may keep only the last queries. The attention function sees that for itself."""
+        whole = slice(None)
+        if isinstance(index, tuple) and len(index) == 4 and index[:2] + index[3:] == (whole,) * 3:
+            rows = index[2]
+            if isinstance(rows, slice) and rows.stop is None and rows.step is None:
+                return self
+        raise CacheError(
+            'The model edits its attention mask, which kvfold does not build. model.set_attn_implementation("eager") '
+            "after for_model makes it use ordinary masks and decoded tensors."
+        )
 
     def build(self, implementation: str) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments | {"kv_offset": 0})

@@ -9,7 +9,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from ..errors import CacheError
 from ..layer import KVLayer
-from . import attention, identity, stock
+from . import attention, identity, steps, stock
 from .cache import ModelCache
 from .columns import Columns
 from .encoder_decoder import EncoderDecoderModelCache
@@ -27,8 +27,16 @@ class Plan:
         self.text = self.config.get_text_config(decoder=True)
         # The stock cache has already worked out which layers slide, recur or hold nothing.
         self.layers = list(DynamicCache(config=self.text).layers)
+        # In an encoder-decoder's config, `num_hidden_layers` may be the encoder's.
+        if depth := vars(self.text).get("num_decoder_layers") or vars(self.text).get("decoder_layers"):
+            self.layers = (self.layers * depth)[:depth]
         self.attention = _attention_layers(self.layers, self.text)
-        self.types = getattr(self.text, "layer_types", None) or [""] * self.text.num_hidden_layers
+        is_stateful = getattr(self.decoder, "_is_stateful", False) or "recurrent" in (
+            vars(self.text).get("block_types") or ()
+        )
+        if is_stateful and not any(map(stock.is_recurrent, self.layers)):
+            raise CacheError("The model keeps recurrent state outside its cache, where kvfold cannot follow it.")
+        self.types = getattr(self.text, "layer_types", None) or [""] * len(self.layers)
         self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
         rotaries = find_rotaries(self.decoder)
         self.rotaries = [rotaries.get(self.types[index], rotaries.get("")) for index in self.attention]
@@ -36,7 +44,7 @@ class Plan:
             "model type": self.text.model_type,
             "list of cached layers": self.attention,
             "list of windows": self.windows,
-        }
+        } | identity.settings(self.text)
 
     def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None) -> ModelCache:
         columns = Columns(layers, max_tokens)
@@ -48,8 +56,7 @@ class Plan:
 
     def finish(self, cache: ModelCache) -> ModelCache | EncoderDecoderModelCache:
         """The only step that changes the model, and so the last."""
-        if cache._stock:
-            stock.watch_steps(self.decoder)
+        steps.watch(self.model, self.decoder, is_recurrent=bool(cache._stock))
         _switch_attention(self.model, self.decoder)
         return EncoderDecoderModelCache(cache) if self.config.is_encoder_decoder else cache
 

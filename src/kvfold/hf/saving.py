@@ -17,7 +17,7 @@ def restore(saved: saving.Saved, model: nn.Module, backend: str | None) -> Any:
     if about is None:
         raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
     identity.require_same(plan.facts, about["facts"], plan.decoder, saved.under("weights."))
-    devices = _devices(plan.decoder)
+    devices = _devices(plan.decoder, len(plan.layers))
     layers = [saving.restore(saved, place, devices[index], backend) for place, index in enumerate(plan.attention)]
     for layer, rotary in zip(layers, plan.rotaries, strict=True):
         ours, theirs = (torch.tensor(x.frequencies if x else ()) for x in (rotary, layer._rotary))
@@ -40,9 +40,9 @@ def restore(saved: saving.Saved, model: nn.Module, backend: str | None) -> Any:
     return result if about["dtype"] == str(plan.decoder.dtype) else result.to(plan.decoder.dtype)
 
 
-def _devices(decoder: Any) -> list[torch.device]:
+def _devices(decoder: Any, count: int) -> list[torch.device]:
     """Where each layer runs."""
-    devices = [decoder.device] * decoder.config.get_text_config(decoder=True).num_hidden_layers
+    devices = [decoder.device] * count
     for module in decoder.modules():
         index, weight = getattr(module, "layer_idx", None), next(module.parameters(), None)
         if isinstance(index, int) and index < len(devices) and weight is not None:

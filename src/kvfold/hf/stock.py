@@ -1,10 +1,10 @@
 """Layers that stay as transformers made them: recurrent state and cross-attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ..errors import CacheError
@@ -43,23 +43,44 @@ def tensors(layer: object) -> dict[str, Tensor]:
 
 
 def move(layer: Any, *args: Any, **kwargs: Any) -> None:
-    if not isinstance(getattr(layer, "dtype", None), torch.dtype):
-        return
-    like = torch.empty(0, dtype=layer.dtype, device=layer.device).to(*args, **kwargs)
+    if isinstance(dtype := getattr(layer, "dtype", None), torch.dtype):
+        like = torch.empty(0, dtype=dtype, device=layer.device).to(*args, **kwargs)
+        _replace(
+            layer, lambda x: x.to(like.device, like.dtype if x.dtype == dtype else None) if x.is_floating_point() else x
+        )
+        layer.dtype, layer.device = like.dtype, like.device
 
-    def moved(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_floating_point():
-            return value.to(like.device, like.dtype if value.dtype == layer.dtype else None)
+
+def leave_inference_mode(layer: Any) -> None:
+    """Recurrent state is updated in place, which a tensor made in inference mode allows only there."""
+    if not torch.is_inference_mode_enabled():
+        _replace(layer, lambda x: x.clone() if x.is_inference() else x)
+
+
+def detached_copies(layers: Sequence[Any]) -> dict[int, Tensor]:
+    """For the memo of a deepcopy, which refuses tensors that autograd has recorded."""
+    with torch.inference_mode(False):
+        return {id(x): x.detach().clone() for layer in layers for x in tensors(layer).values()}
+
+
+def _replace(layer: Any, change: Callable[[Tensor], Tensor]) -> None:
+    def changed(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: moved(item) for key, item in value.items()}
-        return [moved(item) for item in value] if isinstance(value, list) else value
+            return {key: changed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, Tensor) else value
 
-    vars(layer).update(moved(vars(layer)), dtype=like.dtype, device=like.device)
+    vars(layer).update(changed(vars(layer)))
 
 
 def require_croppable(layers: Sequence[Any], count: int) -> None:
+    """A recurrent layer can take back only tokens whose earlier states it was told to record."""
     for layer in layers:
-        if count and tensors(layer) and not (getattr(layer, "record_past", False) and layer.is_croppable):
+        recorded = [x.shape[-1] - layer.conv_kernel_size[i] for i, x in layer.conv_states.items() if x is not None]
+        history = getattr(layer, "recurrent_states_history", {})
+        recorded += [len(history.get(i, ())) for i, x in layer.recurrent_states.items() if x is not None]
+        if count > min(recorded, default=count):
             raise CacheError(
                 f"Cannot drop {count} tokens: the model's recurrent layers have folded them into their state. "
                 "fork() the cache before the tokens that you may take back."
@@ -70,25 +91,3 @@ def crop(layers: Sequence[Any], count: int) -> None:
     for layer in layers:
         if getattr(layer, "record_past", False):
             layer.crop(-count)
-
-
-def watch_steps(decoder: nn.Module) -> None:
-    """Recurrent layers do not tell the cache when they run, so only the model can show that a step ended."""
-    if _before not in decoder._forward_pre_hooks.values():
-        decoder.register_forward_pre_hook(_before, with_kwargs=True)
-        decoder.register_forward_hook(_after, with_kwargs=True)
-
-
-def _columns(options: dict[str, Any]) -> Any:
-    return getattr(options.get("past_key_values") or options.get("cache"), "_columns", None)
-
-
-def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling() and (columns := _columns(options)) is not None:
-        columns.require_whole()
-        columns.in_step = True
-
-
-def _after(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
-    if not torch.compiler.is_compiling() and (columns := _columns(options)) is not None:
-        columns.in_step = False
