@@ -31,10 +31,8 @@ class Plan:
         if depth := vars(self.text).get("num_decoder_layers") or vars(self.text).get("decoder_layers"):
             self.layers = (self.layers * depth)[:depth]
         self.attention = _attention_layers(self.layers, self.text)
-        is_stateful = getattr(self.decoder, "_is_stateful", False) or "recurrent" in (
-            vars(self.text).get("block_types") or ()
-        )
-        if is_stateful and not any(map(stock.is_recurrent, self.layers)):
+        is_stateful = getattr(self.decoder, "_is_stateful", False) and not any(map(stock.is_recurrent, self.layers))
+        if is_stateful or "recurrent" in (vars(self.text).get("block_types") or ()):
             raise CacheError("The model keeps recurrent state outside its cache, where kvfold cannot follow it.")
         self.types = getattr(self.text, "layer_types", None) or [""] * len(self.layers)
         self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
