@@ -51,7 +51,8 @@ def test_reorder_moves_all_of_a_row():
     layer(*tokens(80, batch=3), torch.arange(80, device=DEVICE) >= torch.tensor([[0], [30], [8]], device=DEVICE))
     before, addresses = snapshot(layer), [x.data_ptr() for x in layer.buffers()]
     layer.reorder(torch.tensor([2, 0, 0]))
-    assert_unchanged(layer, {name: x[[2, 0, 0]] for name, x in before.items()})
+    for name, x in snapshot(layer).items():
+        assert torch.equal(x[:, :, :80], before[name][[2, 0, 0], :, :80]), name  # later slots are dead
     assert addresses == [x.data_ptr() for x in layer.buffers()]
     out = check_write(layer, *tokens(5, batch=3))
     assert not torch.equal(out[1], out[2])

@@ -55,8 +55,9 @@ def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPla
 
 def plan_copy(spec: Spec) -> tuple[int, int]:
     """Tokens and warps of a program that packs or unpacks. Small tiles keep its straight-line code in cache."""
-    # The interpreter's time goes by programs, whatever their size.
-    return (16, 4) if spec.k.kind == EXACT or INTERPRETED else (2, 1)
+    if INTERPRETED:  # its time goes by programs, whatever their size
+        return 128, 4
+    return (16, 4) if spec.k.kind == EXACT else (2, 1)
 
 
 def _is_hopper(device: torch.device) -> bool:
