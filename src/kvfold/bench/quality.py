@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Quan
 
 from ..errors import CacheError
 from ..hf import for_model
+from . import stepping
 from .timing import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,8 +39,10 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     yield from _compare("plain", model, FORMATS, ids, wanted)
 
     wanted_late = _forced(model, DynamicCache(), passages, SHORT + LONG - STEPS)
-    for test, prompt in (("one long prompt", SHORT + LONG - STEPS), (f"{SHORT}-token prompt", SHORT)):
-        yield _row(test, "int4", _forced(model, for_model(model, "int4"), passages, prompt), wanted_late)
+    late = _forced(model, for_model(model, "int4"), passages, SHORT + LONG - STEPS)
+    yield _row("one long prompt", "int4", late, wanted_late)
+    late = _log_probabilities(model, stepping.hidden_states(model, "int4", passages, SHORT))
+    yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late)
 
     _plant_outliers(model)
     yield from _compare("outliers", model, ("int8", "int4"), ids, wanted)
@@ -59,7 +62,11 @@ def _forced(model: Any, cache: Any, ids: Tensor, prompt: int) -> Tensor:
     """The log-probabilities of the last `STEPS` steps, with a token a step after the prompt."""
     model.model(ids[:, :prompt], past_key_values=cache)
     states = [model.model(token, past_key_values=cache).last_hidden_state for token in ids[:, prompt:].split(1, 1)]
-    return model.lm_head(torch.cat(states[-STEPS:], 1)).double().log_softmax(-1)  # type: ignore[no-any-return]
+    return _log_probabilities(model, torch.cat(states, 1))
+
+
+def _log_probabilities(model: Any, states: Tensor) -> Tensor:
+    return model.lm_head(states[:, -STEPS:]).double().log_softmax(-1)  # type: ignore[no-any-return]
 
 
 def _row(test: str, cache: str, ours: Tensor, wanted: Tensor) -> Row:
