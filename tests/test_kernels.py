@@ -86,4 +86,4 @@ def test_half_precision_products_follow_the_size_of_the_inputs(size):
     layer = KVLayer("int4", backend="triton")
     layer.append(k * size, v * size)
     q = q[:, :, -1:] / size
-    assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 5e-3
+    assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 2**-7  # the interpreter truncates to bf16
