@@ -11,8 +11,8 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 .PHONY: demo test lint bench test-newest test-executorch test-install
 
 demo: $(VENV)/.ready
-	$(BIN)/kvfold generate "Name the family that these chapters are about, in one sentence." \
-		--file examples/first-chapters.txt --format int4 --max-new-tokens 40
+	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
+		"Question about the text above: what is the name of the rich young man who has rented Netherfield Park?"
 
 test: $(VENV)/.ready
 	$(BIN)/python $(PYTEST)

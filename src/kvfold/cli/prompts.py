@@ -1,6 +1,7 @@
 """Turn a user's text into the next tokens of a conversation."""
 
 import sys
+import warnings
 from typing import Any
 
 import transformers
@@ -12,6 +13,8 @@ _ANSWER = "<<the answer so far>>"
 
 def pretrained(kind: str, name: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
+    # Newer versions prefer another name for this argument, which the older ones lack.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if kind == "AutoModelForCausalLM":
