@@ -1,0 +1,200 @@
+"""The operations on a cache of any `Record`, without checks. A compiler sees each as one opaque operator.
+
+A cache is [pages, page_size, record.nbytes] of uint8, or [pages, page_size, record.width] of a float dtype.
+"""
+
+from collections.abc import Callable
+from functools import cache as cached
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..gradients import without_backward
+from .record import Record, Selection, empty_pages, fields, separate_fields
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def store(
+    cache: Tensor, record: Record, latent: Tensor, rope: Tensor, slots: Tensor | None,
+    power_of_two: bool = False, backend: str | None = None,
+) -> None:  # fmt: skip
+    """Write [tokens, latent] and [tokens, rope] to `slots` [tokens], dropping any that are outside the cache.
+
+    With no slots, the tokens fill the cache in order.
+    """
+    _store(cache, _sizes(record), latent.detach(), rope.detach(), slots, power_of_two, backend)
+
+
+def quantize(record: Record, x: Tensor, power_of_two: bool = False, backend: str | None = None) -> Tensor:
+    """A new cache of [pages, page_size, width] tokens."""
+    return _quantize(_sizes(record), x.detach(), power_of_two, backend)
+
+
+def quantize_separate(
+    record: Record, latent: Tensor, rope: Tensor, power_of_two: bool = False, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The records' bytes before their rope, and from it on, each as [tokens, 1, bytes]."""
+    return _quantize_separate(_sizes(record), latent.detach(), rope.detach(), power_of_two, backend)
+
+
+def dequantize(cache: Tensor, record: Record, slots: Tensor | None = None, backend: str | None = None) -> Tensor:
+    """[tokens, width] of `slots` [tokens], or of every slot. Records read as bf16, and a slot outside as zeros."""
+    return _dequantize(cache, _sizes(record), slots, backend)
+
+
+def decode(
+    q: Tensor, cache: Tensor, record: Record, block_table: Tensor | None, lengths: Tensor, scale: float,
+    causal: bool = True, counts: Tensor | None = None, backend: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Attention of q [batch, tokens, heads, width] over each row's first `lengths` tokens: out and lse.
+
+    With no block table, row b is page b. With `counts` [batch] and `causal`, only that many of a row's queries
+    are real, and are its newest tokens; the others get zeros.
+    """
+    results = _decode(q.detach(), cache.detach(), _sizes(record), block_table, lengths, scale, causal, counts, backend)
+    return _tied(results, q, cache)
+
+
+def decode_sparse(
+    q: Tensor, caches: list[Tensor], record: Record, indices: list[Tensor], lengths: list[Tensor | None],
+    scale: float, sink_logits: Tensor | None = None, backend: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """One softmax over the slots that each query lists in each cache."""
+    sinks = None if sink_logits is None else sink_logits.detach()
+    results = _decode_sparse(q.detach(), caches, _sizes(record), indices, lengths, scale, sinks, backend)
+    return _tied(results, q, sink_logits)
+
+
+def _tied(results: tuple[Tensor, Tensor], *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    tracked = [x for x in inputs if x is not None and x.requires_grad]
+    if not tracked or not torch.is_grad_enabled():
+        return results
+    return without_backward(results[0], tracked), without_backward(results[1], tracked)
+
+
+@cached
+def _load(name: str) -> ModuleType:
+    return import_module(f"{__package__}.{name}")
+
+
+def _run(name: str, backend: str | None, device: torch.device, *arguments: Any) -> Any:
+    with ops.running_on(device):
+        return getattr(_load(ops.choose(backend, device)), name)(*arguments)
+
+
+def _operator(fake: Callable[..., Any], *mutated: str) -> Callable[[F], F]:
+    """Register an operator. Eager calls go round it, since its dispatch takes longer than these kernels run."""
+
+    def register(function: F) -> F:
+        operator = torch.library.custom_op(f"kvfold::mla{function.__name__}", function, mutates_args=mutated)
+        operator.register_fake(fake)
+        return cast(F, lambda *arguments: (operator if torch.compiler.is_compiling() else function)(*arguments))
+
+    return register
+
+
+def _sizes(record: Record) -> list[int]:
+    """An operator cannot take a named tuple."""
+    return [record.latent, record.rope, record.tile, int(record.planar)]
+
+
+def _record(sizes: list[int]) -> Record:
+    return Record(sizes[0], sizes[1], sizes[2], bool(sizes[3]))
+
+
+@_operator(lambda *_: None, "cache")
+def _store(
+    cache: Tensor, sizes: list[int], latent: Tensor, rope: Tensor, slots: Tensor | None,
+    power_of_two: bool, backend: str | None,
+) -> None:  # fmt: skip
+    record = _record(sizes)
+    if len(latent):
+        _run("store", backend, cache.device, fields(cache, record), record, latent, rope, slots, power_of_two)
+
+
+def _empty_cache(sizes: list[int], x: Tensor, *_: Any) -> Tensor:
+    return empty_pages(x.shape[0], x.shape[1], _record(sizes), x.device)
+
+
+@_operator(_empty_cache)
+def _quantize(sizes: list[int], x: Tensor, power_of_two: bool, backend: str | None) -> Tensor:
+    cache, record = _empty_cache(sizes, x), _record(sizes)
+    latent, rope = x.flatten(0, 1).split([record.latent, record.rope], 1)
+    if len(latent):
+        _run("store", backend, x.device, fields(cache, record), record, latent, rope, None, power_of_two)
+    return cache
+
+
+def _empty_halves(sizes: list[int], latent: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    record = _record(sizes)
+    widths = record.nbytes - 2 * record.rope, 2 * record.rope
+    packed, rope = (latent.new_empty((latent.shape[0], 1, width), dtype=torch.uint8) for width in widths)
+    return packed, rope
+
+
+@_operator(_empty_halves)
+def _quantize_separate(
+    sizes: list[int], latent: Tensor, rope: Tensor, power_of_two: bool, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    halves, record = _empty_halves(sizes, latent), _record(sizes)
+    if len(latent):
+        _run(
+            "store", backend, latent.device, separate_fields(*halves, record), record, latent, rope, None, power_of_two
+        )
+    return halves
+
+
+def _empty_tokens(cache: Tensor, sizes: list[int], slots: Tensor | None, *_: Any) -> Tensor:
+    tokens = cache.shape[0] * cache.shape[1] if slots is None else slots.shape[0]
+    dtype = torch.bfloat16 if cache.dtype == torch.uint8 else cache.dtype
+    return cache.new_empty((tokens, _record(sizes).width), dtype=dtype)
+
+
+@_operator(_empty_tokens)
+def _dequantize(cache: Tensor, sizes: list[int], slots: Tensor | None, backend: str | None) -> Tensor:
+    if not cache.numel() or (slots is not None and not len(slots)):
+        return _empty_tokens(cache, sizes, slots).zero_()
+    record = _record(sizes)
+    x: Tensor = _run("dequantize", backend, cache.device, fields(cache, record), record, slots)
+    return x
+
+
+def _empty_results(q: Tensor, cache: object, sizes: list[int], *_: Any) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _width = q.shape
+    out = q.new_empty((batch, tokens, heads, _record(sizes).value_width))
+    return out, q.new_empty((batch, heads, tokens), dtype=torch.float32)
+
+
+@_operator(_empty_results)
+def _decode(
+    q: Tensor, cache: Tensor, sizes: list[int], block_table: Tensor | None, lengths: Tensor, scale: float,
+    causal: bool, counts: Tensor | None, backend: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    selection = Selection(fields(cache, _record(sizes)), block_table, lengths, is_causal=causal, counts=counts)
+    return _attend(q, sizes, [selection], scale, None, backend)
+
+
+@_operator(_empty_results)
+def _decode_sparse(
+    q: Tensor, caches: list[Tensor], sizes: list[int], indices: list[Tensor], lengths: list[Tensor | None],
+    scale: float, sink_logits: Tensor | None, backend: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    pools = [fields(cache, _record(sizes)) for cache in caches]
+    selections = [Selection(*source, is_sparse=True) for source in zip(pools, indices, lengths, strict=True)]
+    return _attend(q, sizes, selections, scale, sink_logits, backend)
+
+
+def _attend(
+    q: Tensor, sizes: list[int], selections: list[Selection], scale: float, sinks: Tensor | None, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    selections = [x for x in selections if x.capacity and x.pool.slots]
+    if not selections or not q.numel():
+        out, lse = _empty_results(q, None, sizes)
+        return out.zero_(), lse.fill_(torch.inf)
+    results: tuple[Tensor, Tensor] = _run("attend", backend, q.device, q, _record(sizes), selections, scale, sinks)
+    return results
