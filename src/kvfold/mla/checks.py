@@ -75,11 +75,11 @@ def pages(name: str, x: Tensor, record: Record) -> Tensor:
 
 
 def records(name: str, x: Tensor, like: Tensor | None = None) -> tuple[Tensor, Record]:
-    """The pages of a tensor of records, as uint8, and their layout."""
+    """The pages of a tensor of records, and their layout."""
     tensor(name, x, BYTES, like)
     width(name, x, V3.nbytes, V4.nbytes)
     record = V3 if x.shape[-1] == V3.nbytes else V4
-    return pages(name, x if x.dtype == torch.uint8 else x.view(torch.uint8), record), record
+    return pages(name, x, record), record
 
 
 def pool(name: str, x: Tensor, like: Tensor | None = None) -> tuple[Tensor, Record]:

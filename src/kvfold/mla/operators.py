@@ -151,7 +151,7 @@ def _quantize_separate(
 
 def _empty_tokens(cache: Tensor, sizes: list[int], slots: Tensor | None, *_: Any) -> Tensor:
     tokens = cache.shape[0] * cache.shape[1] if slots is None else slots.shape[0]
-    dtype = torch.bfloat16 if cache.dtype == torch.uint8 else cache.dtype
+    dtype = torch.bfloat16 if cache.element_size() == 1 else cache.dtype
     return cache.new_empty((tokens, _record(sizes).width), dtype=dtype)
 
 

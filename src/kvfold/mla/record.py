@@ -63,7 +63,7 @@ class Selection(NamedTuple):
     """The keys that queries see in one cache: their row's, or with `is_sparse` a list for each query."""
 
     pool: Fields
-    index: Tensor | None  # [batch, tokens, topk] slots; a [batch, pages] block table; or None: row b is page b
+    table: Tensor | None  # [batch, tokens, topk] slots; a [batch, pages] block table; or None: row b is page b
     lengths: Tensor | None
     is_sparse: bool = False
     is_causal: bool = False
@@ -73,17 +73,18 @@ class Selection(NamedTuple):
     def capacity(self) -> int:
         """The most keys that a query can see."""
         page_size = self.pool.codes.shape[1]
-        if self.index is None:
+        if self.table is None:
             return page_size
-        return self.index.shape[-1] * (1 if self.is_sparse else page_size)
+        return self.table.shape[-1] * (1 if self.is_sparse else page_size)
 
 
 def fields(cache: Tensor, record: Record) -> Fields:
     """Cut up a cache of [pages, page_size, bytes or channels]."""
     if cache.stride(2) != 1:
         raise CacheError(f"The cache's last axis has stride {cache.stride(2)}, not 1. Make it contiguous.")
-    if cache.dtype != torch.uint8:
+    if cache.element_size() > 1:
         return Fields(cache[..., : record.latent], None, cache[..., record.latent :])
+    cache = cache.view(torch.uint8)  # only here: a compiler would copy a cache that is written through this view
     if any(n % 4 for n in (cache.storage_offset(), *cache.stride()[:2])):
         raise CacheError(
             f"Records must be aligned to 4 bytes, but these have offset {cache.storage_offset()} and strides "

@@ -61,15 +61,15 @@ def attend(
 
 def _select(selection: Selection, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
     """[batch, 1 or tokens, keys] slots, -1 for none, and which of them each query sees."""
-    pool, index, lengths = selection[:3]
+    pool, table, lengths = selection[:3]
     device, page_size = pool.codes.device, pool.codes.shape[1]
     keys = torch.arange(selection.capacity, device=device)
-    if index is None:
-        index = torch.arange(batch, device=device)[:, None]
+    if table is None:
+        table = torch.arange(batch, device=device)[:, None]
     if selection.is_sparse:
-        slots = index
+        slots = table
     else:
-        pages = index.long().clamp(-1, len(pool.codes))
+        pages = table.long().clamp(-1, len(pool.codes))
         slots = pages[:, None, keys // page_size] * page_size + keys % page_size
     if lengths is None:
         return slots, _exists(pool, slots)

@@ -38,13 +38,13 @@ def attend(
     q, first = q.contiguous(), 0
     for selection, count in zip(selections, splits, strict=True):
         pool, shape = describe(selection.pool, record)
-        index, lengths, counts = (
-            None if x is None else x.contiguous() for x in (selection.index, selection.lengths, selection.counts)
+        table, lengths, counts = (
+            None if x is None else x.contiguous() for x in (selection.table, selection.lengths, selection.counts)
         )
-        page_size = 0 if index is None or selection.is_sparse else selection.pool.codes.shape[1]
+        page_size = 0 if table is None or selection.is_sparse else selection.pool.codes.shape[1]
         mode = Mode(selection.is_sparse, selection.is_causal, page_size)
         attention_kernel[(programs, count)](
-            q, pool, index, lengths, counts, parts, part_lse, tokens, heads, selection.capacity, selection.pool.slots,
+            q, pool, table, lengths, counts, parts, part_lse, tokens, heads, selection.capacity, selection.pool.slots,
             first, total, scale, shape, mode, is_final, plan, num_warps=plan.warps, num_stages=plan.stages,
         )  # fmt: skip
         first += count
@@ -55,7 +55,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["tokens", "heads", "capacity", "size", "first", "total"])
 def attention_kernel(
-    q: T, pool: T, index: T, lengths: T, counts: T, out: T, lse: T,
+    q: T, pool: T, table: T, lengths: T, counts: T, out: T, lse: T,
     tokens: T, heads: T, capacity: T, size: T, first: T, total: T, scale: T,
     SHAPE: tl.constexpr, MODE: tl.constexpr, FINAL: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,9 +78,9 @@ def attention_kernel(
     q += query[:, None] * (SHAPE.latent + SHAPE.rope)
     out += part[:, None] * (SHAPE.latent + SHAPE.rope * SHAPE.planar)
     if PLAN.coded:
-        top, mass = attend_coded(q, out, exists[:, None], pool, index, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
+        top, mass = attend_coded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
     else:
-        top, mass = attend_decoded(q, out, exists[:, None], pool, index, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
+        top, mass = attend_decoded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
     if FINAL:
         place, result = final_lse(query, tokens, heads, top, mass)
         tl.store(lse + place, result, exists)

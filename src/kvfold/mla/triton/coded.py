@@ -18,7 +18,7 @@ from .stretch import look_up, masked, slots_of
 
 @triton.jit
 def attend_coded(
-    q: T, out: T, exists: T, pool: T, index: T, stretch: T, scale: T,
+    q: T, out: T, exists: T, pool: T, table: T, stretch: T, scale: T,
     SHAPE: tl.constexpr, MODE: tl.constexpr, PLAN: tl.constexpr,
 ) -> T:  # fmt: skip
     """As `attend_decoded`, for records whose tiles are whole and a power of two wide."""
@@ -34,10 +34,10 @@ def attend_coded(
         sums = sums + (tl.zeros((ROWS, WORDS), tl.float32),)
     top, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
-    entries = look_up(index, stretch, stretch.start, MODE, BLOCK)
+    entries = look_up(table, stretch, stretch.start, MODE, BLOCK)
     for key in range(stretch.start, stretch.stop, BLOCK):
         slots, live = slots_of(entries, stretch, key, MODE, BLOCK)
-        entries = look_up(index, stretch, key + BLOCK, MODE, BLOCK)
+        entries = look_up(table, stretch, key + BLOCK, MODE, BLOCK)
         codes = starts(pool.codes, slots, SHAPE).to(tl.pointer_type(tl.int16)) + columns
         rope = rounded(load_rope(pool, slots, live, rotary, SHAPE), q_rope.dtype)
         logits = product(rope, q_rope, tl.zeros((BLOCK, ROWS), tl.float32))

@@ -14,14 +14,13 @@ from .stretch import look_up, masked, slots_of
 
 @triton.jit
 def attend_decoded(
-    q: T, out: T, exists: T, pool: T, index: T, stretch: T, scale: T,
+    q: T, out: T, exists: T, pool: T, table: T, stretch: T, scale: T,
     SHAPE: tl.constexpr, MODE: tl.constexpr, PLAN: tl.constexpr,
 ) -> T:  # fmt: skip
     """Stores the output, and returns the softmax's top and mass. Vectors are tuples of their tiles, then rope."""
     TILES: tl.constexpr = SHAPE.tiles
     BLOCK: tl.constexpr = PLAN.block
     ROWS: tl.constexpr = PLAN.rows
-    VEC: tl.constexpr = PLAN.vec
     dtype: tl.constexpr = q.dtype.element_ty
     channels, rotary = tl.arange(0, padded(SHAPE.tile))[None, :], tl.arange(0, padded(SHAPE.rope))[None, :]
     queries: T = ()
@@ -33,24 +32,25 @@ def attend_decoded(
         sums = sums + (tl.zeros(queries[tile].shape, tl.float32),)
     top, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
-    narrow = tl.max_contiguous(tl.arange(0, padded(SHAPE.tile)), VEC)[None, :]
-    entries = look_up(index, stretch, stretch.start, MODE, BLOCK)
+    # Eight codes a thread become 16 bytes of shared memory, which are written without bank conflicts.
+    narrow = tl.max_contiguous(tl.arange(0, padded(SHAPE.tile)), 8)[None, :]
+    entries = look_up(table, stretch, stretch.start, MODE, BLOCK)
     if PLAN.prefetch:
-        later = look_up(index, stretch, stretch.start + BLOCK, MODE, BLOCK)
+        later = look_up(table, stretch, stretch.start + BLOCK, MODE, BLOCK)
     for key in range(stretch.start, stretch.stop, BLOCK):
         slots, live = slots_of(entries, stretch, key, MODE, BLOCK)
         loaded: T = ()
         for tile in tl.static_range(TILES):
             loaded = loaded + (load_latent(pool, slots, live, tile, narrow, SHAPE),)
         loaded = loaded + ((load_rope(pool, slots, live, rotary, SHAPE),),)
-        entries = look_up(index, stretch, key + BLOCK, MODE, BLOCK)
+        entries = look_up(table, stretch, key + BLOCK, MODE, BLOCK)
         keys: T = ()
         for tile in tl.static_range(len(loaded)):
             keys = keys + (rounded(decode(loaded[tile]), dtype),)
         if PLAN.prefetch:
             coming, is_coming = slots_of(later, stretch, key + BLOCK, MODE, BLOCK)
             prefetch(pool, coming, is_coming, SHAPE)
-            later = look_up(index, stretch, key + 2 * BLOCK, MODE, BLOCK)
+            later = look_up(table, stretch, key + 2 * BLOCK, MODE, BLOCK)
 
         logits = tl.zeros((ROWS, BLOCK), tl.float32)
         for tile in tl.static_range(len(keys)):

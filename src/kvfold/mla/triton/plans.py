@@ -18,7 +18,6 @@ class Plan(NamedTuple):
     resident: int  # programs that fill a processor
     coded: bool = False  # `attend_coded`, not `attend_decoded`
     prefetch: bool = False  # for records, where shared memory has no room for a second tile
-    vec: int = 16
 
 
 # Hopper's plans for records, with few queries and with many.

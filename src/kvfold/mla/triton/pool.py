@@ -22,8 +22,8 @@ class Field(NamedTuple):
 
 class Pool(NamedTuple):
     codes: Field
-    scales: Field | None
     rope: Field
+    scales: Field | None  # last, since Triton loses track of constants that follow a None
 
 
 class Shape(NamedTuple):
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 def describe(fields: Fields, record: Record) -> tuple[Pool, Shape]:
     pages, page_size, _ = fields.codes.shape
     is_even = pages == 1 or all(x is None or x.stride(0) == page_size * x.stride(1) for x in fields)
-    pool = Pool(field(fields.codes), None if fields.scales is None else field(fields.scales), field(fields.rope))
+    pool = Pool(field(fields.codes), field(fields.rope), None if fields.scales is None else field(fields.scales))
     tile = min(record.tile, record.latent)
     return pool, Shape(record.latent, record.rope, tile, record.tiles, record.planar, 0 if is_even else page_size)
 
@@ -92,7 +92,7 @@ def load_rope(pool: T, slots: T, live: T, channels: T, SHAPE: tl.constexpr) -> T
 @triton.jit
 def within(mask: T, tiles: T, channels: T, SHAPE: tl.constexpr) -> T:
     """`mask`, less the padding of a tile and the channels past the latent's end."""
-    if SHAPE.tile < channels.shape[-1] or SHAPE.latent % SHAPE.tile != 0:
+    if channels.shape[-1] > SHAPE.tile or SHAPE.latent % SHAPE.tile != 0:
         mask = mask & (channels < SHAPE.tile) & (tiles * SHAPE.tile + channels < SHAPE.latent)
     return mask
 
@@ -127,7 +127,7 @@ def rounded(x: T, DTYPE: tl.constexpr) -> T:
     if INTERPRETED and x.dtype != DTYPE:
         if x.dtype == tl.bfloat16:
             x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        if DTYPE == tl.bfloat16:
+        if tl.bfloat16 == DTYPE:
             bits = x.to(tl.float32).to(tl.int32, bitcast=True)
             bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
             x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)

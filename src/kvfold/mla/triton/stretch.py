@@ -15,26 +15,26 @@ class Mode(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    group: T  # the row of the index
+    group: T  # the row of the table
     start: T
     stop: T
     last: T  # the last key that each query sees, if causal
-    capacity: T  # keys in a row of the index
+    capacity: T  # keys in a row of the table
     size: T  # slots in the pool
 
 
 @triton.jit
-def look_up(index: T, stretch: T, key: T, MODE: tl.constexpr, BLOCK: tl.constexpr) -> T:
-    """The index's entries for the tile of keys from `key` on. Loops do this a tile ahead, so as not to wait."""
+def look_up(table: T, stretch: T, key: T, MODE: tl.constexpr, BLOCK: tl.constexpr) -> T:
+    """The table's entries for the tile of keys from `key` on. Loops do this a tile ahead, so as not to wait."""
     keys, row = key + tl.arange(0, BLOCK)[:, None], stretch.group.to(tl.int64)
     if MODE.sparse:
-        return tl.load(index + row * stretch.capacity + keys, keys < stretch.stop, -1)
-    elif index is None:
+        return tl.load(table + row * stretch.capacity + keys, keys < stretch.stop, -1)
+    elif table is None:
         return stretch.group
     else:
         if MODE.page_size % BLOCK == 0:
             keys = key
-        table = index + row * (stretch.capacity // MODE.page_size)
+        table += row * (stretch.capacity // MODE.page_size)
         return tl.load(table + keys // MODE.page_size, keys < stretch.stop, -1)
 
 
