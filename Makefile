@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench test-newest test-executorch test-install
+.PHONY: demo test lint bench bench-kvpress test-newest test-executorch test-install
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -24,7 +24,12 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load quality
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load mla throughput quality eviction endless
+
+bench-kvpress:
+	$(PYTHON) -m venv .venv-kvpress
+	.venv-kvpress/bin/pip install -q $(TORCH) kvpress==0.5.5
+	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_peer.py
 
 $(VENV)/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)

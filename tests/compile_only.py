@@ -30,6 +30,7 @@ def compile_instead_of_launching(capability):
 
 
 def main(capability):
+    torch.empty_like = torch.zeros_like  # no kernel runs, and some results serve as indices
     compiled = compile_instead_of_launching(capability)
     for format, layout, dtype, dim, counts, options in [
         ("int4", Static(512), torch.bfloat16, 128, (1, 40), {}),
@@ -42,6 +43,10 @@ def main(capability):
         layer.append(*torch.zeros(2, 1, 2, 1, dim, dtype=dtype))
         for count in counts:
             layer(*(torch.zeros(1, heads, count, dim, dtype=dtype) for heads in (8, 2, 2)), **options)
+    for policy in (kvfold.RKV(70), kvfold.SnapKV(70)):
+        kvfold.KVLayer("int4", Static(512), policy)(
+            *(torch.zeros(1, h, 80, 128, dtype=torch.bfloat16) for h in (8, 2, 2))
+        )
     for kernel in compiled:
         print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]))
 

@@ -114,6 +114,35 @@ def test_bad_input_gets_one_line_that_names_the_cause(command, small, tmp_path, 
     assert re.fullmatch(f"Error: .*{cause}.*\n", err)
 
 
+def test_a_budget_bounds_the_cache_and_travels_with_its_file(command, small, tmp_path):
+    saved, text = tmp_path / "cache", "one two three " * 200
+    sizes = []
+    for options in ([], ["--policy", "RKV", "--budget", 80]):
+        code, _, err = command("generate", text, *small, *options, "--save-cache", saved)
+        sizes.append(kvfold.load(saved).nbytes)
+    assert (code, "RKV keeping 80" in err) == (0, True) and sizes[1] < sizes[0] / 2
+    code, _, err = command("generate", "More?", *small, "--load-cache", saved)
+    assert (code, "RKV keeping 80" in err) == (0, True)
+    code, _, err = command("generate", "More?", *small, "--load-cache", saved, "--budget", 80)
+    assert (code, "saved with policy rkv" in err) == (1, True)
+
+
+def test_only_an_endless_stream_outruns_the_context(command, small):
+    text = "one two three " * 800
+    code, _, err = command("generate", text, *small, "--budget", 100)
+    assert (code, "--policy endless" in err) == (1, True)
+    code, _, err = command("generate", text, *small, "--budget", 100, "--policy", "endless")
+    assert (code, "for 2,4" in err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"), [(["--budget", 67], "would do is 68"), (["--policy", "rkv"], "needs --budget")]
+)
+def test_a_bad_budget_is_refused_before_the_model_loads(command, args, cause):
+    code, _, err = command("generate", "Hello", "--model", "no/such-model", *args)
+    assert (code, cause in err) == (1, True)
+
+
 def test_help_lists_every_format(command):
     _, out, _ = command("generate", "--help")
     assert all(name in out for name in NAMES)
@@ -122,7 +151,10 @@ def test_help_lists_every_format(command):
 def test_bench_prints_json_or_tables(command):
     code, out, _ = command("bench", "--small", "--json")
     results = json.loads(out)
-    assert (code, list(results)) == (0, ["machine", "attention", "writes", "memory", "generate", "load"])
+    assert (code, list(results)) == (
+        0,
+        ["machine", "attention", "writes", "memory", "generate", "load", "mla", "throughput"],
+    )
     assert results["machine"]["torch"] == torch.__version__
     assert all(row["speedup"] == row["peer_us"] / row["attend_us"] for row in results["attention"])
     assert [row["cache"] for row in results["generate"]] == ["DynamicCache", "exact", "int4"]

@@ -18,5 +18,6 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
     names = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense"}
+    names |= {"remember", "normalize", "received", "direction", "alignment", "similar", "compact"}
     assert {name for name, *_ in kernels} == {f"{name}_kernel" for name in names}
     assert all(int(shared) <= 99 * 1024 and int(size) > 0 for _, shared, size in kernels)

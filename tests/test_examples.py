@@ -17,11 +17,11 @@ def test_the_hand_written_decoder(capsys):
     assert "bytes of cache" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md", "docs/layers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md", "docs/layers.md", "docs/eviction.md"])
 def test_the_code_in_a_page(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
         exec(block, names)
-    assert names["cache"].nbytes > 0
+    assert names.get("cache", names.get("layer")).nbytes > 0

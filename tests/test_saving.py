@@ -128,7 +128,7 @@ def test_another_model_or_format_is_refused(path):
         (lambda path: path.write_bytes(path.read_bytes()[:100]), "cut short"),
         (lambda path: torch.save({"a": 1}, path), "no saved cache"),
         (lambda path: save_file({"a": torch.ones(1)}, path), "not a saved cache"),
-        (lambda path: rewrite(path, lambda _, about: about.update(kvfold_version="2")), "version 2.*Upgrade"),
+        (lambda path: rewrite(path, lambda _, about: about.update(kvfold_version="99")), "version 99.*Upgrade"),
         (lambda path: rewrite(path, lambda _, about: about.update(kvfold=json.dumps({"layers": [{}]}))), "damaged"),
         (lambda path: rewrite(path, lambda tensors, _: tensors.pop("layers.0.key_scales")), "do not match"),
         (lambda path: rewrite(path, lambda tensors, _: tensors["layers.0.counters"].add_(9)), "damaged"),

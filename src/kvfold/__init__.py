@@ -1,9 +1,10 @@
-"""A KV cache for PyTorch whose format and layout are independent choices."""
+"""A KV cache for PyTorch whose format, layout and eviction policy are independent choices."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import mla
     from .cache import Cache
     from .conversion import convert
     from .errors import CacheError
@@ -13,20 +14,28 @@ if TYPE_CHECKING:
     from .layouts import Growable, Ring, Static
     from .loading import load
     from .ops.update_cache import update_cache
+    from .policies import RKV, Auto, KeyDiff, Policy, SnapKV, Streaming
 
 __all__ = [
+    "RKV",
+    "Auto",
     "Cache",
     "CacheError",
     "Format",
     "Growable",
     "KVLayer",
+    "KeyDiff",
+    "Policy",
     "Ring",
     "Rotary",
+    "SnapKV",
     "Static",
+    "Streaming",
     "convert",
     "for_model",
     "generate",
     "load",
+    "mla",
     "update_cache",
 ]
 
@@ -41,10 +50,13 @@ _HOMES = {
     "layouts": ("Growable", "Ring", "Static"),
     "loading": ("load",),
     "ops.update_cache": ("update_cache",),
+    "policies": ("Auto", "KeyDiff", "Policy", "RKV", "SnapKV", "Streaming"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "mla":
+        return import_module(f"{__name__}.mla")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)

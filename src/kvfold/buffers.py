@@ -9,11 +9,19 @@ from torch import Tensor
 from .formats import Format, Rotary
 from .formats.frame import neutral_frame
 from .layouts import Layout
+from .ops.ledger import Ledger
 from .ops.reference.codecs import fields
 from .ops.state import EXACT, Side, Spec, State
+from .policies import Policy
+
+Description = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 # Every tensor has the batch first. These also have an axis of slots.
-SLOTTED = frozenset(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))
+SLOTTED = frozenset(
+    ["positions", "scores", *(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))]
+)
+# What `reset` must clear.
+COUNTING = ("counters", "evicted", "query_ends")
 
 
 @cache
@@ -28,10 +36,10 @@ def make_spec(format: Format, layout: Layout, heads: int, key_dim: int, value_di
 
 
 @lru_cache(maxsize=16)  # a model asks the same for each of its layers
-def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> Description:
     """The shape and dtype of each tensor."""
-    records = (batch, slots, spec.heads) if spec.token_major else (batch, spec.heads, slots)
-    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"counters": ((batch, spec.heads, 3), torch.int32)}
+    records = _records(spec, batch, slots)
+    tensors: Description = {"counters": ((batch, spec.heads, 3), torch.int32)}
     for side, coding in (("key", spec.k), ("value", spec.v)):
         for field, (width, kind) in fields(coding, dtype).items():
             tensors[f"{side}_{field}"] = ((*records, width), kind)
@@ -42,16 +50,37 @@ def describe(spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> dict[str
     return tensors
 
 
-def allocate(
-    spec: Spec, batch: int, slots: int, dtype: torch.dtype, device: torch.device, rotary: Rotary | None
-) -> dict[str, Tensor]:
+def describe_ledger(policy: Policy | None, spec: Spec, batch: int, slots: int, dtype: torch.dtype) -> Description:
+    """What a policy adds."""
+    if policy is None:
+        return {}
+    per_slot = (*_records(spec, batch, slots), 1)
+    tensors: Description = {"evicted": ((batch,), torch.int32), "positions": (per_slot, torch.int32)}
+    if policy._KEEPS_SCORES:
+        tensors["scores"] = (per_slot, torch.float32)
+    if policy._renumbers:
+        tensors["sink_keys"] = ((batch, spec.heads, policy.sinks, spec.k.dim), dtype)
+    return tensors
+
+
+def describe_queries(policy: Policy, spec: Spec, batch: int, query_heads: int, dtype: torch.dtype) -> Description:
+    """These come with the first queries, which tell their number of heads."""
+    ring = policy.queries
+    return {"queries": ((batch, query_heads, ring, spec.k.dim), dtype), "query_ends": ((batch, ring), torch.int32)}
+
+
+def _records(spec: Spec, batch: int, slots: int) -> tuple[int, int, int]:
+    return (batch, slots, spec.heads) if spec.token_major else (batch, spec.heads, slots)
+
+
+def allocate(description: Description, spec: Spec, device: torch.device, rotary: Rotary | None) -> dict[str, Tensor]:
     tensors = {}
-    for name, (shape, kind) in describe(spec, batch, slots, dtype).items():
+    for name, (shape, kind) in description.items():
         if name == "frame":
             tensors[name] = neutral_frame(spec.k.dim, spec.v.dim, rotary, device).expand(shape).clone()
         else:
             # No result depends on a dead slot, and on a GPU the launches that clear them would slow a short prompt.
-            make = torch.empty if device.type == "cuda" and name != "counters" else torch.zeros
+            make = torch.empty if device.type == "cuda" and name.startswith(("key_", "value_")) else torch.zeros
             tensors[name] = make(shape, dtype=kind, device=device)
     return tensors
 
@@ -72,14 +101,28 @@ def widened(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, 
     return {name: widen(x) if name in SLOTTED else x for name, x in tensors.items()}
 
 
+def copied(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, Tensor]:
+    """`widened`, sharing no memory."""
+    return widened({name: x if name in SLOTTED else x.clone() for name, x in tensors.items()}, spec, slots)
+
+
 def follows_dtype(name: str, spec: Spec) -> bool:
     """Whether the tensor holds keys or values as they came."""
-    return name.endswith("_exact") or (name.endswith("_codes") and spec.k.kind == EXACT)
+    return name.endswith(("_exact", "sink_keys", "queries")) or (name.endswith("_codes") and spec.k.kind == EXACT)
+
+
+def heads_first(tensors: Mapping[str, Tensor], spec: Spec) -> Mapping[str, Tensor]:
+    if not spec.token_major:
+        return tensors
+    return {name: x.transpose(1, 2) if name in SLOTTED else x for name, x in tensors.items()}
+
+
+def as_ledger(tensors: Mapping[str, Tensor], spec: Spec) -> Ledger:
+    return Ledger._make(map(heads_first(tensors, spec).get, Ledger._fields))
 
 
 def as_state(tensors: Mapping[str, Tensor], spec: Spec) -> State:
-    if spec.token_major:
-        tensors = {name: x.transpose(1, 2) if name in SLOTTED else x for name, x in tensors.items()}
+    tensors = heads_first(tensors, spec)
     get = tensors.get
     keys = Side(tensors["key_codes"], get("key_scales"), get("key_zeros"), get("key_exact"))
     values = Side(tensors["value_codes"], get("value_scales"), get("value_zeros"), get("value_exact"))

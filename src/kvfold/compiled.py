@@ -58,18 +58,18 @@ def attend(
     return without_backward(out, tracked) if tracked and torch.is_grad_enabled() else out
 
 
-def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> None:
+def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
     if is_traced():
         with torch.no_grad():
-            _append(owner._ticket.number, k, v, valid)
+            _append(owner._ticket.number, k, v, valid, q)
     else:
-        owner._append(k, v, valid)
+        owner._append(k, v, valid, q)
 
 
 def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     if not is_traced():
         return owner._update(k, v, valid)  # type: ignore[no-any-return]
-    shape = owner.layout._shape
+    shape = owner._shape
     with torch.no_grad():
         keys, values, mask = _update(
             owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most
@@ -95,8 +95,8 @@ def _(ticket: Tensor, q: Tensor, *others: Any) -> Tensor:
 
 
 @torch.library.custom_op("kvfold::append", mutates_args=["ticket"], tags=_TAGS)
-def _append(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None) -> None:
-    owner_of(ticket)._append(k, v, valid)
+def _append(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
+    owner_of(ticket)._append(k, v, valid, q)
 
 
 @torch.library.custom_op("kvfold::update", mutates_args=["ticket"], tags=_TAGS)

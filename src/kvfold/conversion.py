@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import decoded, ops
+from . import buffers, decoded, ops
 from .errors import CacheError
 from .formats import Format
 from .layer import KVLayer
@@ -22,7 +22,7 @@ def convert(
 ) -> None:
     """Convert, in place, a `KVLayer`, a `Cache`, or every `KVLayer` inside a module: all of them or none.
 
-    Contents, positions, dtype and device stay. `windows` is a pattern that repeats over the layers: [0, 8]
+    Contents, positions, policy, dtype and device stay. `windows` is a pattern that repeats over the layers: [0, 8]
     makes every second one a `Ring(8)`, and leaves the others their layout. A cache from `for_model` takes
     only a `format`, since its model decides the rest.
     """
@@ -36,28 +36,36 @@ def convert(
     results = []
     for layer, window in zip(layers, window_pattern(windows, len(layers)), strict=True):
         chosen = layer.layout if layout is None else layout
-        result = KVLayer(
-            layer.format if format is None else format, chosen, rotary=layer._rotary, backend=layer._backend
-        )
         if window:
-            result._layout = (
+            chosen = (
                 replace(chosen, window=window)
                 if isinstance(chosen, Ring)
                 else Ring(window, token_major=chosen.token_major)
             )
+        policy = None if isinstance(chosen, Layout) and chosen._shape.window else layer.policy
+        result = KVLayer(
+            layer.format if format is None else format, chosen, policy, rotary=layer._rotary, backend=layer._backend
+        )
         if layer._held is not None:
             with ops.running_on(layer._held.device):
                 _copy(layer, result)
         results.append(result)
     for layer, result in zip(layers, results, strict=True):
-        layer._format, layer._layout = result.format, result.layout
+        layer._configure(result.format, result.layout, result.policy)
+        layer._schedule = result._schedule
         layer._install(result._held, result._tensors)
         layer._recount()
 
 
 def _copy(old: KVLayer, new: KVLayer) -> None:
     held, state = old._require_held("convert"), old._state
-    spec = held.spec
+    spec, longest = held.spec, max(old._counts)
+    if new.policy is None and old.policy is not None and old._ledger.evicted.any():
+        raise CacheError(
+            f"Cannot convert to {new.layout}: it takes no policy, and tokens are already evicted and gone."
+        )
+    if new._schedule is not None and longest > new._schedule.slots:
+        raise CacheError(f"Cannot convert to {new.layout}: the layer holds {longest} tokens.")
     new.allocate(
         held.batch,
         spec.heads,
@@ -65,7 +73,8 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         spec.v.dim,
         dtype=held.dtype,
         device=held.device,
-        tokens=max(*old.lengths, 1),
+        tokens=max(longest, 1),
+        num_query_heads=old._tensors["queries"].shape[1] if "queries" in old._tensors else None,
     )
     new_spec, oldest = new._require_held("convert").spec, oldest_held(state, spec)
     # Positions from `spec.pinned` up to `oldest` are gone.
@@ -84,3 +93,12 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
     if positions.shape[1]:
         k, v = reference.unpack(state, spec, positions, held.dtype)
         refill(new._state, new_spec, state, spec, k, v, positions, start)
+    if new._schedule is not None and old._schedule is not None:
+        new._schedule.steps, new._schedule.scale = old._schedule.steps, old._schedule.scale
+        targets, sources = (
+            buffers.as_ledger(buffers.first_slots(x._tensors, x_spec, longest), x_spec)
+            for x, x_spec in ((new, new_spec), (old, spec))
+        )
+        for target, source in zip(targets, sources, strict=True):
+            if target is not None and source is not None:
+                target.copy_(source)

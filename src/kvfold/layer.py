@@ -1,17 +1,16 @@
-"""One attention layer's cache: any format in any layout."""
-
-from types import ModuleType
+"""One attention layer's cache: any format in any layout, with any policy."""
 
 import torch
 from torch import Tensor
 
-from . import attention, checks, compiled, decoded, ops, padding
+from . import attention, buffers, checks, compiled, decoded, ops, padding
 from .errors import CacheError
 from .formats import Format, Rotary
 from .layouts import Layout, Ring
-from .ops import reference
 from .ops.addresses import first_query, if_held, oldest_held
-from .ops.state import Chunk, Softmax
+from .ops.ledger import slots_of, true_positions
+from .ops.state import Bounds, Chunk, Softmax
+from .policies import Policy
 from .storage import Held, Storage
 
 
@@ -25,6 +24,8 @@ class KVLayer(Storage):
     after RoPE. Shapes, dtype and device are those of the first write. `valid` is [batch, tokens] and false
     for padding, which is neither stored nor seen, and whose output is zero.
 
+    A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead.
+
     The Triton kernels run on a CUDA device, and their PyTorch twins elsewhere; `backend` overrides that.
     """
 
@@ -32,17 +33,13 @@ class KVLayer(Storage):
         self,
         format: str | Format = "exact",
         layout: Layout | None = None,
-        policy: None = None,
+        policy: Policy | None = None,
         *,
         token_axis: int = 2,
         rotary: Rotary | None = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(format, layout, rotary, backend)
-        if policy is not None:
-            raise CacheError(
-                f"policy must be None, not {policy!r}: kvfold has no eviction policies. A Ring bounds memory."
-            )
+        super().__init__(format, layout, policy, rotary, backend)
         if token_axis not in (1, 2):
             raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
         self._token_axis = token_axis
@@ -76,9 +73,9 @@ class KVLayer(Storage):
         """Attention for queries whose tokens are the newest stored. Nothing is written."""
         return compiled.attend(self, q, None, None, valid, scale, softcap, sink_logits, keep=False)
 
-    def append(self, k: Tensor, v: Tensor, valid: Tensor | None = None) -> None:
-        """Store tokens without attending."""
-        compiled.append(self, k, v, valid)
+    def append(self, k: Tensor, v: Tensor, valid: Tensor | None = None, *, q: Tensor | None = None) -> None:
+        """Store tokens without attending. Their queries, if given, serve the format's statistics and the policy."""
+        compiled.append(self, k, v, valid, q)
 
     def update(self, k: Tensor, v: Tensor, valid: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Store tokens, and return decoded keys, values and a mask for your own attention.
@@ -99,13 +96,16 @@ class KVLayer(Storage):
         with ops.running_on(held.device):
             positions = decoded.held_positions(self._state, held.spec)
             keys, values = self._ops.unpack(self._state, held.spec, positions, held.dtype)
+        if self.policy is not None:
+            return self._outward(keys), self._outward(values), self._positions(positions.shape[1]).long()
         return self._outward(keys), self._outward(values), positions[:, None].repeat(1, held.spec.heads, 1)
 
     def read_codes(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor]:
         """For an int8 kernel of your own: views of a `"plain-int8"` layer's slots, in slot order.
 
         Keys and values are each (codes, scales, zero points), and read as (codes - zero points) * scales.
-        Then come the slots' positions, [batch, slots], with -1 for an empty one.
+        Then come the slots' positions, [batch, slots], with -1 for an empty one. Under a policy each head
+        keeps its own tokens, and these are only their order.
         """
         if self._format != Format("plain-int8"):
             raise CacheError(f'read_codes needs format "plain-int8", whose codes stand alone, not {self._format}.')
@@ -115,11 +115,6 @@ class KVLayer(Storage):
             for side, coding in ((state.k, spec.k), (state.v, spec.v))
         )
         return keys, values, decoded.slot_positions(state, spec)
-
-    @property
-    def _ops(self) -> ModuleType:
-        # Kernels cannot be exported.
-        return reference if torch.compiler.is_exporting() else ops.load(self.backend)
 
     def _attend(
         self,
@@ -150,8 +145,9 @@ class KVLayer(Storage):
             return self._run(held, chunk, softmax, valid, keep)
 
     def _append(self, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None = None) -> None:
-        """`append`. Queries, heads first, improve the statistics."""
         k, v, valid, held = self._accept(k, v, valid)
+        if q is not None:
+            checks.queries(q := checks.heads_first("q", q, self._token_axis), held, k.shape[2])
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             self._reserve(held, chunk)
@@ -162,8 +158,10 @@ class KVLayer(Storage):
         with ops.running_on(held.device):
             chunk = padding.compact(None, k, v, valid)
             self._reserve(held, chunk)
+            # An eviction would move the tokens under a view.
+            bounds = self._bounds()._replace(shortest=-1) if self._overflows(held, chunk) else self._bounds()
             keys, values, mask = decoded.with_history(
-                self._ops, self._state, held.spec, k, v, valid, self._bounds(), isinstance(self._layout, Ring)
+                self._ops, self._state, held.spec, k, v, valid, bounds, isinstance(self._layout, Ring)
             )
             self._store(held, chunk)
         return self._outward(keys), self._outward(values), mask
@@ -175,7 +173,17 @@ class KVLayer(Storage):
         """Decoded keys and values at [batch, tokens] positions; zeros at -1 and for tokens that are gone."""
         held, state = self._require_held("Reading"), self._state
         with ops.running_on(held.device):
-            return self._ops.unpack(state, held.spec, if_held(positions, state, held.spec), held.dtype)
+            if self.policy is None:
+                return self._ops.unpack(state, held.spec, if_held(positions, state, held.spec), held.dtype)
+            keys, values, own = self.read()
+            slots = slots_of(positions, own)[..., None]
+        # Slot 0 of the padded tensors stands for a token that is gone.
+        keys, values = (torch.nn.functional.pad(x, (0, 0, 1, 0)).take_along_dim(slots + 1, 2) for x in (keys, values))
+        return keys, values
+
+    def _positions(self, tokens: int) -> Tensor:
+        assert self.policy is not None
+        return true_positions(self._state, self._ledger, self.policy.budget - self.policy.recent, tokens)
 
     def _accept(
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
@@ -188,26 +196,66 @@ class KVLayer(Storage):
 
     def _reserve(self, held: Held, chunk: Chunk) -> None:
         assert chunk.k is not None
+        tokens, schedule = chunk.k.shape[2], self._schedule
         if ops.is_recording(held.device):
             self._require_held("A capture or an export")
-            if torch.compiler.is_exporting() and self._layout._shape.grows:
+            if torch.compiler.is_exporting() and self._shape.grows:
                 raise CacheError("A growable layer reallocates, so it cannot be exported. Use Static or Ring.")
+            if torch.compiler.is_exporting() and schedule is not None:
+                raise CacheError("A policy evicts from the host, so it cannot be exported. A Ring bounds memory too.")
         else:
-            self._make_room(held, self._needed(tokens := chunk.k.shape[2], chunk.counts, may_wait=tokens > 1))
+            if schedule is not None:
+                if chunk.q is None:
+                    schedule.require_no_queries(self._range[1] + tokens)
+                if schedule.is_step(tokens):
+                    self._evict_if_due(tokens)
+            self._make_room(held, self._needed(tokens, chunk.counts, may_wait=tokens > 1))
+        if schedule is not None and chunk.q is not None:
+            self._make_room_for_queries(held, chunk.q.shape[1])
+
+    def _overflows(self, held: Held, chunk: Chunk) -> bool:
+        """Whether storing the chunk ends with an eviction."""
+        if self._schedule is None or chunk.k is None or ops.is_recording(held.device):
+            return False
+        tokens = chunk.k.shape[2]
+        return not self._schedule.is_step(tokens) and self._range[1] + tokens > self._schedule.policy.budget
 
     def _store(self, held: Held, chunk: Chunk) -> None:
         assert chunk.k is not None
-        if chunk.k.shape[2] > 0:
+        if (tokens := chunk.k.shape[2]) == 0:
+            return
+        if not self._overflows(held, chunk):
+            self._remember(self._tensors, held, chunk, self._bounds())
             self._ops.store(self._state, held.spec, chunk, self._bounds())
-            self._wrote(chunk.k.shape[2], chunk.counts)
+            self._wrote(tokens, chunk.counts)
+            return
+        # The write goes to a wider copy. The layer keeps its size and addresses, and a failure changes nothing.
+        shortest, longest = self._range
+        bounds = Bounds(shortest, longest, longest + tokens)
+        draft = buffers.copied(self._tensors, held.spec, bounds.limit)
+        self._remember(draft, held, chunk, bounds)
+        self._ops.store(buffers.as_state(draft, held.spec), held.spec, chunk, bounds)
+        self._evict(draft, bounds.limit, chunk)
+
+    def _remember(self, tensors: dict[str, Tensor], held: Held, chunk: Chunk, bounds: Bounds) -> None:
+        if chunk.q is not None and "queries" in tensors:
+            state, ledger = buffers.as_state(tensors, held.spec), buffers.as_ledger(tensors, held.spec)
+            self._ops.remember(state, ledger, chunk, bounds)
 
     def _run(self, held: Held, chunk: Chunk, softmax: Softmax, valid: Tensor | None, keep: bool) -> Tensor:
         assert chunk.q is not None
         if chunk.q.shape[2] == 0:
             return self._outward(chunk.q.new_empty(*chunk.q.shape[:3], held.spec.v.dim))
-        out = attention.attend(self._ops, self._state, held.spec, chunk, softmax, self._bounds(), keep)
-        if keep:
+        bounds, in_place = self._bounds(), keep and not self._overflows(held, chunk)
+        if keep and self._schedule is not None:
+            self._schedule.scale = softmax.scale
+        if in_place:
+            self._remember(self._tensors, held, chunk, bounds)
+        out = attention.attend(self._ops, self._state, held.spec, chunk, softmax, bounds, in_place)
+        if in_place:
             self._wrote(chunk.q.shape[2], chunk.counts)
+        elif keep:
+            self._store(held, chunk)
         return self._outward(padding.spread(out, valid))
 
     def _outward(self, x: Tensor) -> Tensor:
@@ -219,13 +267,19 @@ class KVLayer(Storage):
         spec, tokens = held.spec, chunk.q.shape[2]
         if ops.is_recording(held.device) or tokens <= 1:
             return
-        if chunk.counts is None and tokens > self._range[1]:
+        if chunk.counts is None and tokens > self._range[1] and (self.policy is None or tokens > max(self.lengths)):
             raise CacheError(
                 f"attend got {tokens} queries, but only {self._range[1]} tokens are stored. append() them first."
             )
+        first = first_query(self._state, tokens, chunk.counts, stored=True)
+        policy = self.policy
+        if policy is not None and ((self._ledger.evicted > 0) & (first[:, 0] < policy.budget - policy.recent)).any():
+            raise CacheError(
+                f"Some of these {tokens} queries' own tokens may be evicted: only the newest {policy.recent} are "
+                "protected. Call layer(q, k, v), which attends before it stores."
+            )
         if not spec.window:
             return
-        first = first_query(self._state, tokens, chunk.counts, stored=True)
         if (oldest_held(self._state, spec) > (first - spec.window + 1).clamp(min=spec.pinned)).any():
             raise CacheError(
                 f"The windows of these {tokens} queries reach tokens that are gone. "

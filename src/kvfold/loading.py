@@ -9,6 +9,7 @@ from . import saving
 from .cache import Cache
 from .errors import CacheError
 from .formats import Format
+from .policies import Policy
 
 
 def load(
@@ -16,21 +17,25 @@ def load(
     model: nn.Module | None = None,
     *,
     format: str | Format | None = None,
+    policy: Policy | None = None,
     device: torch.device | str = "cpu",
     backend: str | None = None,
 ) -> Any:
     """Open a saved cache, which then continues bit for bit.
 
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
-    devices. Without one it is a `Cache` on `device`. A `format`, if given, must be the file's.
+    devices. Without one it is a `Cache` on `device`. A `format` or a `policy`, if given, must be the file's; a
+    policy of your own class must be given.
     """
     with saving.reading(path) as saved:
         entries = saved.description["layers"]
         for found in (Format(**entry["format"]) for entry in entries):
             if format not in (None, found, found.name):
                 raise CacheError(f"It is stored as {found}, not {format!r}. Load it as it is, then kvfold.convert it.")
+        if policy is not None and not any(entry["policy"] for entry in entries):
+            raise CacheError(f"It was saved without a policy, so it cannot go on with {policy}.")
         if model is None:
-            return Cache(saving.restore(saved, index, device, backend) for index in range(len(entries)))
+            return Cache(saving.restore(saved, index, device, backend, policy) for index in range(len(entries)))
         from .hf.saving import restore
 
-        return restore(saved, model, backend)
+        return restore(saved, model, backend, policy)

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ from .layer import KVLayer
 from .layouts import Growable, Ring, Static
 from .ops.addresses import exact_positions, if_held
 from .ops.state import PARTNER, Spec
+from .policies import BUILT_IN, Policy
 from .storage import Held
 
-VERSION = 1
+VERSION = 2
 File = str | os.PathLike[str]
 
 _LAYOUTS = {"growable": Growable, "ring": Ring, "static": Static}
@@ -49,6 +50,7 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
             "layout": {"kind": kind} | asdict(layer.layout),
             "token_axis": layer._token_axis,
             "rotary": layer._rotary and asdict(layer._rotary),
+            "policy": _describe_policy(layer),
             "held": None,
         }
         if (held := layer._held) is not None:
@@ -62,9 +64,19 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
     return Saved({"layers": entries}, tensors)
 
 
+def _describe_policy(layer: KVLayer) -> dict[str, Any] | None:
+    if (schedule := layer._schedule) is None:
+        return None
+    kind = type(schedule.policy)
+    # A class of the user's is only named, and its own settings may be anything.
+    name, known = (kind.__name__.lower(), kind) if kind in BUILT_IN.values() else (f"custom {kind.__name__}", Policy)
+    settings = {field.name: getattr(schedule.policy, field.name) for field in fields(known)}
+    return {"kind": name, "settings": settings, "steps": schedule.steps, "scale": schedule.scale}
+
+
 def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
     """Copies on the CPU. Dead slots are cleared, so that no cropped or earlier text leaves with the file."""
-    used = buffers.first_slots(layer._tensors, spec, min(max(layer.lengths), layer.capacity))
+    used = buffers.first_slots(layer._tensors, spec, min(max(layer._counts), layer.capacity))
     tensors = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in used.items()}
     state, copied = layer._state, buffers.as_state(tensors, spec)
     dead = (decoded.slot_positions(state, spec) < 0)[:, None, : copied.capacity].cpu()
@@ -73,6 +85,8 @@ def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
         for x, mask in zip(side, (dead, dead, dead, dead_exact), strict=True):
             if x is not None:
                 x[mask.expand(x.shape[:3])] = 0
+    if "queries" in tensors:
+        tensors["queries"].masked_fill_((tensors["query_ends"] == 0)[:, None, :, None], 0)
     return tensors
 
 
@@ -102,21 +116,29 @@ def reading(path: File) -> Iterator[Saved]:
             metadata = file.metadata() or {}
             if "kvfold_version" not in metadata:
                 raise CacheError("It is a safetensors file, but not a saved cache.")
-            if (version := int(metadata["kvfold_version"])) != VERSION:
-                raise CacheError(f"It has format version {version}, and this kvfold reads {VERSION}. Upgrade kvfold.")
-            yield Saved(json.loads(metadata["kvfold"]), {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            if not 1 <= (version := int(metadata["kvfold_version"])) <= VERSION:
+                raise CacheError(
+                    f"It has format version {version}, and this kvfold reads up to {VERSION}. Upgrade kvfold."
+                )
+            description = json.loads(metadata["kvfold"])
+            if version == 1:
+                description["layers"] = [dict(entry, policy=None) for entry in description["layers"]]
+            yield Saved(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except CacheError as error:
         raise CacheError(f"Cannot load {path}. {error}") from None
     except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
         raise CacheError(f"Cannot load {path}: it is cut short, damaged or no saved cache ({error}).") from error
 
 
-def restore(saved: Saved, index: int, device: torch.device | str, backend: str | None) -> KVLayer:
+def restore(
+    saved: Saved, index: int, device: torch.device | str, backend: str | None, policy: Policy | None
+) -> KVLayer:
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
     layer = KVLayer(
         Format(**entry["format"]),
         _LAYOUTS[settings.pop("kind")](**settings),
+        entry["policy"] and _restore_policy(entry["policy"], policy),
         token_axis=entry["token_axis"],
         rotary=entry["rotary"] and Rotary(**entry["rotary"]),
         backend=backend,
@@ -133,8 +155,23 @@ def restore(saved: Saved, index: int, device: torch.device | str, backend: str |
             for name, x in tensors.items()
         }
         layer._install(held, buffers.widened(moved, held.spec, capacity))
-        layer._recount()
+        longest = max(layer._recount())
+        if (schedule := layer._schedule) is not None:
+            schedule.steps = max(int(entry["policy"]["steps"]), longest - schedule.policy.budget, 0)
+            schedule.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
     return layer
+
+
+def _restore_policy(entry: dict[str, Any], given: Policy | None) -> Policy:
+    kind, settings = entry["kind"], entry["settings"]
+    if given is None and not kind.startswith("custom"):
+        return BUILT_IN[kind](**settings)
+    if given is None:
+        raise CacheError(f"It was saved with a {kind} policy, and a file holds no code. Pass policy= to load.")
+    is_same_kind = kind.startswith("custom") or type(given) is BUILT_IN[kind]
+    if not is_same_kind or any(getattr(given, name, None) != value for name, value in settings.items()):
+        raise CacheError(f"It was saved with policy {kind} and settings {settings}, not {given}.")
+    return given
 
 
 def _upload(x: Tensor, device: torch.device) -> Tensor:
@@ -144,14 +181,19 @@ def _upload(x: Tensor, device: torch.device) -> Tensor:
 
 def _verify(tensors: dict[str, Tensor], layer: KVLayer, held: Held, capacity: int) -> None:
     """Kernels trust shapes, counters and indices, so a file's are checked."""
-    counters, shape = tensors["counters"], layer.layout._shape
+    counters, shape = tensors["counters"], layer._shape
     longest = int(counters[..., 0].max())
     found = {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()}
-    if found != buffers.describe(held.spec, held.batch, min(longest, capacity), held.dtype):
+    wanted = layer._describe(held, min(longest, capacity))
+    if layer.policy is not None and "queries" in tensors:
+        group = max(tensors["queries"].shape[1] // held.spec.heads, 1)
+        wanted |= buffers.describe_queries(layer.policy, held.spec, held.batch, group * held.spec.heads, held.dtype)
+    if found != wanted:
         raise ValueError("its tensors do not match its description")
     is_sized = 0 < capacity <= (shape.most or capacity) if shape.grows else capacity == shape.most
     has_room = longest <= capacity or (shape.window and capacity == shape.most)
     is_ordered = ((counters >= 0) & (counters <= counters[..., :1]) & (counters == counters[:, :1])).all()
+    is_ordered &= (tensors.get("evicted", counters) >= 0).all()
     partners = tensors["frame"][:, :, PARTNER] if held.spec.calibrated else torch.zeros(1)
     if not (is_sized and has_room and is_ordered and ((partners >= 0) & (partners < partners.shape[-1])).all()):
         raise ValueError("its counters are out of range")

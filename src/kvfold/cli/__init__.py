@@ -27,13 +27,41 @@ SaveCache = Annotated[Path | None, typer.Option(help="Save the cache here afterw
 LoadCache = Annotated[Path | None, typer.Option(help="Go on from a saved cache, without reading its text again.")]
 
 
+class PolicyName(enum.StrEnum):
+    auto = "auto"
+    rkv = "rkv"
+    snapkv = "snapkv"
+    keydiff = "keydiff"
+    streaming = "streaming"
+    endless = "endless"
+
+
+Evict = Annotated[
+    PolicyName | None,
+    typer.Option(
+        help="Which tokens to keep within --budget. endless is streaming that may outrun the model's context.",
+        case_sensitive=False,
+        show_default="auto, with a budget",
+    ),
+]
+Budget = Annotated[int | None, typer.Option(help="Tokens kept for each KV head.", show_default="all")]
+
+
 class Suite(enum.StrEnum):
     attention = "attention"
     writes = "writes"
     memory = "memory"
     generate = "generate"
     load = "load"
+    mla = "mla"
+    throughput = "throughput"
     quality = "quality"
+    eviction = "eviction"
+    endless = "endless"
+
+
+# These download a model, and take many minutes on a CPU.
+SLOW = (Suite.quality, Suite.eviction, Suite.endless)
 
 
 @app.command()
@@ -41,6 +69,8 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask.")],
     model: Model = DEFAULT_MODEL,
     format: FormatName = None,
+    policy: Evict = None,
+    budget: Budget = None,
     file: Document = None,
     max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
@@ -51,9 +81,10 @@ def generate(
 
     text = inputs.join(inputs.read_document(file), prompt)
     inputs.check_files(save_cache, load_cache)
-    from .conversation import Conversation
+    inputs.check_budget(policy, budget)
+    from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, load_cache, text)
+    conversation = Conversation(model, format, make_policy(policy, budget), load_cache, text)
     conversation.answer(text, max_new_tokens)
     conversation.save(save_cache)
 
@@ -62,6 +93,8 @@ def generate(
 def chat(
     model: Model = DEFAULT_MODEL,
     format: FormatName = None,
+    policy: Evict = None,
+    budget: Budget = None,
     file: Document = None,
     max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
@@ -72,9 +105,10 @@ def chat(
 
     document = inputs.read_document(file)
     inputs.check_files(save_cache, load_cache)
-    from .conversation import Conversation
+    inputs.check_budget(policy, budget)
+    from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, load_cache, document)
+    conversation = Conversation(model, format, make_policy(policy, budget), load_cache, document)
     for line in inputs.typed_lines():
         conversation.answer(inputs.join(document, line), max_new_tokens)
         document = ""
@@ -83,14 +117,14 @@ def chat(
 
 @app.command()
 def bench(
-    suites: Annotated[list[Suite] | None, typer.Argument(show_default="all but quality")] = None,
+    suites: Annotated[list[Suite] | None, typer.Argument(show_default="all but quality, eviction and endless")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
     small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,
 ) -> None:
     """Measure speed, memory or quality, each beside its peers in the same run."""
     from .report import run
 
-    run([suite.value for suite in suites or Suite if suites or suite != Suite.quality], json, small)
+    run([suite.value for suite in suites or Suite if suites or suite not in SLOW], json, small)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A model, its cache, and the tokens that they have seen."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from transformers import TextStreamer
 
 from .. import Format, for_model, generate, load
 from ..errors import CacheError
+from ..policies import BUILT_IN, Policy, Streaming
 from .prompts import Prompter, pretrained
 
 CHUNK = 1024
@@ -30,17 +32,30 @@ class _Printer(TextStreamer):
         super().put(value)
 
 
+def make_policy(name: str | None, budget: int | None) -> Policy | None:
+    if budget is None:
+        return None
+    return Streaming(budget, renumber=True) if name == "endless" else BUILT_IN[name or "auto"](budget)
+
+
 class Conversation:
-    def __init__(self, name: str, format: str | None, saved: Path | None, opening: str) -> None:
+    def __init__(self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: str) -> None:
         """`opening` is only measured, so that a text that is too long is refused before the weights load."""
         chosen = Format(format or "int8")
         self.prompter = Prompter(name)
+        self._follow(policy)
         self.prompter.extend([], opening)
         on_gpu = torch.cuda.is_available()
         # Most CPUs are slow in half precision.
         self.model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
         self.model.to("cuda" if on_gpu else "cpu")
-        self.cache: Any = for_model(self.model, chosen) if saved is None else load(saved, self.model, format=format)
+        self.cache: Any = (
+            for_model(self.model, chosen, policy)
+            if saved is None
+            else load(saved, self.model, format=format, policy=policy)
+        )
+        self.policy = next((layer.policy for layer in self.cache._core if layer.policy), None)
+        self._follow(self.policy)
         self.ids: list[int] = []
         if saved is not None:
             if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
@@ -49,9 +64,16 @@ class Conversation:
                 )
             self.ids = self.cache.input_ids[0].tolist()
 
+    def _follow(self, policy: Policy | None) -> None:
+        """An endless stream has no limit, as long as what it holds and one chunk stay within the context."""
+        self.chunk = CHUNK
+        if policy is not None and policy._renumbers:
+            self.prompter.limit = sys.maxsize
+            self.chunk = max(min(CHUNK, self.prompter.context - policy.budget - policy.interval), 1)
+
     def answer(self, text: str, max_new_tokens: int) -> None:
         ids = torch.tensor([self.prompter.extend(self.ids, text)], device=self.model.device)
-        room = min(max_new_tokens, self.prompter.context - ids.shape[1])
+        room = min(max_new_tokens, self.prompter.limit - ids.shape[1])
         self._read(ids[:, :-1])
         printer = _Printer(self.prompter.tokenizer)
         self.ids = generate(
@@ -63,7 +85,7 @@ class Conversation:
             streamer=printer,
             pad_token_id=self.prompter.tokenizer.eos_token_id,
         )[0].tolist()
-        if len(self.ids) >= self.prompter.context:
+        if len(self.ids) >= self.prompter.limit:
             typer.echo(
                 f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True
             )
@@ -75,10 +97,10 @@ class Conversation:
 
     @torch.no_grad()
     def _read(self, ids: torch.Tensor) -> None:
-        starts = range(self.cache.get_seq_length(), ids.shape[1], CHUNK)
+        starts = range(self.cache.get_seq_length(), ids.shape[1], self.chunk)
         description = f"Reading {ids.shape[1] + 1 - starts.start:,} tokens"
         for start in track(starts, description, console=Console(stderr=True), disable=len(starts) < 2):
-            self.model.base_model(ids[:, start : start + CHUNK], past_key_values=self.cache)
+            self.model.base_model(ids[:, start : start + self.chunk], past_key_values=self.cache)
 
     def _report(self, times: list[float]) -> None:
         layers, tokens = self.cache._columns.layers, self.cache.get_seq_length()
@@ -89,9 +111,11 @@ class Conversation:
                 kept = min(tokens, entry.window - 1) if entry.window else tokens
                 stock += kept * spec.heads * (spec.k.dim + spec.v.dim) * held.dtype.itemsize
         graph = ", CUDA graph" if self.cache.replays else ""
+        policy = "" if self.policy is None else f", {type(self.policy).__name__} keeping {self.policy.budget:,}"
         typer.echo(
-            f"{layers[0].format.name} cache: {decimal(self.cache.nbytes)} for {tokens:,} tokens, stock cache in "
-            f"{str(held.dtype).removeprefix('torch.')}: {decimal(stock)} ({self.cache.nbytes / stock:.0%}) | "
+            f"{layers[0].format.name} cache{policy}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
+            f"stock cache in {str(held.dtype).removeprefix('torch.')}: {decimal(stock)} "
+            f"({self.cache.nbytes / stock:.0%}) | "
             f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s | back end: {self.cache.backend}{graph}",
             err=True,
         )

@@ -47,6 +47,11 @@ def check_files(save: Path | None, load: Path | None) -> None:
         raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
 
 
+def check_budget(policy: str | None, budget: int | None) -> None:
+    if policy is not None and budget is None:
+        raise CacheError(f"--policy {policy} needs --budget, the number of tokens to keep, such as --budget 1024.")
+
+
 def _is_cache(path: Path) -> bool:
     try:
         with safe_open(path, "np") as file:

@@ -35,11 +35,12 @@ class Prompter:
         self.context: int = (
             getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
         )
+        self.limit = self.context  # of the whole conversation
         self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
 
     def extend(self, earlier: list[int], text: str) -> list[int]:
         """The conversation's ids with one more turn. Those that a cache has seen are never changed."""
-        if len(text) > self.context * self._longest_token:  # tokenizing it would take long
+        if len(text) > self.limit * self._longest_token:  # tokenizing it would take long
             raise self._too_long(f"{len(text):,} characters")
         is_chat = self.tokenizer.chat_template is not None
         if earlier:
@@ -50,7 +51,7 @@ class Prompter:
         elif is_chat:
             text = self._render([text])
         ids = earlier + self.tokenizer(text, add_special_tokens=not (earlier or is_chat))["input_ids"]
-        if len(ids) >= self.context:
+        if len(ids) >= self.limit:
             raise self._too_long(f"{len(ids):,} tokens")
         return ids  # type: ignore[no-any-return]
 
@@ -64,5 +65,5 @@ class Prompter:
     def _too_long(self, size: str) -> CacheError:
         return CacheError(
             f"The prompt has {size}, and the model's context is {self.context:,} tokens, answer included. "
-            "Shorten it, or choose a model with a longer context."
+            "Shorten it, choose a model with a longer context, or use --policy endless."
         )

@@ -1,6 +1,6 @@
 """Formats: how a vector becomes bytes."""
 
 from .format import NAMES, Format
-from .frame import Rotary
+from .rotary import Rotary
 
 __all__ = ["NAMES", "Format", "Rotary"]

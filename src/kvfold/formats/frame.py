@@ -1,8 +1,6 @@
 """The constants of the packing frame: fixed random signs, and what RoPE does to each channel."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -10,27 +8,11 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..ops.state import GAIN, KEEPS_MEAN, PARTNER, SIGN
+from .rotary import Rotary
 
 # Radians a token. A faster channel turns away from the mean measured on a prompt, so it keeps only a share.
 SLOW = 1 / 4000
 _SIGN_BITS = int.from_bytes(hashlib.sha256(b"kvfold").digest(), "little")
-
-
-@dataclass(frozen=True, init=False)
-class Rotary:
-    """A model's RoPE. With it, statistics from a short prompt stay good for a long answer.
-
-    `frequencies` is in radians a token, one for each pair of the leading channels (`inv_freq` in
-    transformers). Channel i pairs with i + len(frequencies), or with its neighbour if `interleaved`.
-    """
-
-    frequencies: tuple[float, ...]
-    interleaved: bool
-
-    def __init__(self, frequencies: Iterable[float] | Tensor, interleaved: bool = False) -> None:
-        values = frequencies.tolist() if isinstance(frequencies, Tensor) else frequencies
-        object.__setattr__(self, "frequencies", tuple(map(float, values)))
-        object.__setattr__(self, "interleaved", interleaved)
 
 
 @lru_cache(maxsize=64)

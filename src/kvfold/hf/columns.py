@@ -84,7 +84,7 @@ class Columns:
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
-            if not layer.layout._shape.grows and not layer.layout._shape.window:
+            if not (layer._shape.grows or layer._shape.window or layer.policy):
                 layer._needed(tokens, None if valid is None else valid.sum(1))
                 break
         self.valid, self.begun_at = valid, self.seen
@@ -123,6 +123,9 @@ class Columns:
         self.counts = [self.seen + columns] * len(self.layers)
         if self.mask is not None and columns <= 0:
             self.mask = self.mask[:, : self.seen] if self.seen else None
+
+    def may_have_evicted(self, columns: int) -> bool:
+        return any(layer.policy is not None and layer.policy.budget < columns for layer in self.layers)
 
     def delegate(self, reason: str) -> None:
         self.delegated += 1

@@ -12,6 +12,8 @@ from ..layer import KVLayer
 from .columns import Columns
 from .masks import OURS, PREFIX
 
+MOST_DRAFTS = 64
+
 
 class Handle:
     """What `update` returns in place of keys and values: the layer, and the new tokens."""
@@ -83,6 +85,11 @@ class ModelLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The first write allocates."""
 
+    def activate_past_recording(self) -> None:
+        """Assisted decoding is about to check drafts, which count as decode steps."""
+        if self.layer._schedule is not None:
+            self.layer._schedule.longest_step = MOST_DRAFTS
+
     def get_seq_length(self) -> int:
         return self.columns.counts[self.index]
 
@@ -109,6 +116,8 @@ class ModelLayer(CacheLayerMixin):
             raise CacheError(f"kvfold cannot compile or capture {reason}.")
         if self.layer.layout._shape.window not in (0, self.window):
             raise CacheError(f"A window of kvfold's own cannot be combined with {reason}. Leave the window out.")
+        if self.columns.may_have_evicted(self.get_seq_length()):
+            raise CacheError(f"Eviction cannot be combined with {reason}: each head keeps its own tokens.")
         valid = self._begin(k, mask)
         self.columns.delegate(reason)
         keys, values = k, v

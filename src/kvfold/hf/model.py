@@ -1,5 +1,6 @@
 """`for_model`: choose a layout for each layer."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ from ..errors import CacheError, require_int
 from ..formats import Format
 from ..layer import KVLayer
 from ..layouts import Growable, Layout, Ring, Static, window_pattern
+from ..policies import Policy
+from ..policies.policy import require_policy
 from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
+from .rotary import probe_rotaries
 
 WINDOW_SINKS = 4
 
@@ -19,7 +23,7 @@ WINDOW_SINKS = 4
 def for_model(
     model: nn.Module,
     format: str | Format = "int8",
-    policy: None = None,
+    policy: Policy | None = None,
     max_tokens: int | None = None,
     window: int | Sequence[int] | None = None,
     layout: Layout | None = None,
@@ -31,7 +35,7 @@ def for_model(
     Each layer gets what the config asks for: a ring if it slides, and otherwise a growable layout.
     `max_tokens` preallocates that many and refuses more. `window` makes every layer a ring with 4 sinks,
     unless its own window is no larger; a list such as [0, 512] repeats over the layers, with 0 for no
-    change. `layout` replaces that of the full layers.
+    change. `layout` replaces that of the full layers. `policy` evicts from every layer that is not a ring.
 
     The model is switched to kvfold's attention function, which serves other caches as before.
     """
@@ -41,14 +45,43 @@ def for_model(
         raise CacheError("window and layout both set the layout of the full layers. Pass one of them.")
     plan = Plan(model)
     windows = window_pattern(window, len(plan.windows))
+    layouts = [
+        _layout(own, plan.text, max_tokens, asked, layout, policy)
+        for own, asked in zip(plan.windows, windows, strict=True)
+    ]
+    policies = _policies(policy, plan, layouts)
+    rotaries = plan.rotaries
+    if policy is not None and policy._renumbers:
+        context = getattr(plan.text, "max_position_embeddings", None)
+        if context is not None and policy.budget + policy.interval > context:
+            raise CacheError(
+                f"renumber keeps a stream within the model's context of {context} tokens, so its budget can be at "
+                f"most {context - policy.interval}, not {policy.budget}."
+            )
+        rotaries = probe_rotaries(plan.decoder, plan.attention, rotaries)
     layers = [
-        KVLayer(format, _layout(own, plan.text, max_tokens, asked, layout), policy, rotary=rotary, backend=backend)
-        for own, asked, rotary in zip(plan.windows, windows, plan.rotaries, strict=True)
+        KVLayer(format, chosen, own_policy, rotary=rotary, backend=backend)
+        for chosen, own_policy, rotary in zip(layouts, policies, rotaries, strict=True)
     ]
     return plan.finish(plan.assemble(layers, max_tokens))
 
 
-def _layout(own: int | None, config: Any, max_tokens: int | None, window: int, layout: Layout | None) -> Layout:
+def _policies(policy: Policy | None, plan: Plan, layouts: list[Layout]) -> list[Policy | None]:
+    """A layer that slides keeps its ring."""
+    if policy is None:
+        return [None] * len(layouts)
+    require_policy(policy)
+    if not plan.decoder._can_set_attn_implementation():
+        raise CacheError("The model does its own attention, which cannot follow eviction. Leave the policy out.")
+    policies = [None if isinstance(x, Layout) and x._shape.window else policy for x in layouts]
+    if not any(policies):
+        warnings.warn(f"Every layer keeps a window, so {type(policy).__name__} evicts nothing.", stacklevel=3)
+    return policies
+
+
+def _layout(
+    own: int | None, config: Any, max_tokens: int | None, window: int, layout: Layout | None, policy: Policy | None
+) -> Layout:
     if window and (own is None or window < own):
         return Ring(window, sinks=WINDOW_SINKS)
     if own is None:
@@ -57,5 +90,5 @@ def _layout(own: int | None, config: Any, max_tokens: int | None, window: int, l
         return Static(max_tokens)
     # Some configs give a window as long as the context, which must not be allocated for a short prompt.
     if max_tokens is None and own >= getattr(config, "max_position_embeddings", own + 1):
-        return Growable(own)
+        return Growable(own) if policy is None else Growable()
     return Ring(own)

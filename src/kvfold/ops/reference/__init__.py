@@ -1,7 +1,21 @@
 """The operations in plain PyTorch: the definition of each kernel, and the back end for any device."""
 
 from .attention import attend_block, step
+from .compact import compact
+from .remember import remember
+from .scores import alignment, last_similar, received
 from .store import store
-from .unpack import unpack
+from .unpack import unpack, unpack_side
 
-__all__ = ["attend_block", "step", "store", "unpack"]
+__all__ = [
+    "alignment",
+    "attend_block",
+    "compact",
+    "last_similar",
+    "received",
+    "remember",
+    "step",
+    "store",
+    "unpack",
+    "unpack_side",
+]

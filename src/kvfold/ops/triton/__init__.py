@@ -1,9 +1,25 @@
 """The operations as Triton kernels. Each has a twin of the same name in `ops.reference`."""
 
 from .common import INTERPRETED
+from .compact import compact
 from .dense import attend_block
+from .received import received
+from .remember import remember
+from .similarity import alignment, last_similar
 from .step import step
 from .store import store
-from .unpack import unpack
+from .unpack import unpack, unpack_side
 
-__all__ = ["INTERPRETED", "attend_block", "step", "store", "unpack"]
+__all__ = [
+    "INTERPRETED",
+    "alignment",
+    "attend_block",
+    "compact",
+    "last_similar",
+    "received",
+    "remember",
+    "step",
+    "store",
+    "unpack",
+    "unpack_side",
+]

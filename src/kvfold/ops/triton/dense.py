@@ -85,14 +85,14 @@ def _tile(
     SPEC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> T:  # fmt: skip
     """Base-2 logits and values of one tile. Without a `count`, all of its keys are real."""
-    keys = _load_tile(k, row, head, start, count, SPEC.k.dim, BLOCK)
+    keys = load_tile(k, row, head, start, count, SPEC.k.dim, BLOCK)
     logits = product(q, tl.trans(keys), tl.zeros((q.shape[0], BLOCK), tl.float32))
     logits = logits * (scale * LOG2E) if softcap is None else capped(logits * scale, softcap) * LOG2E
-    return logits, _load_tile(v, row, head, start, count, SPEC.v.dim, BLOCK)
+    return logits, load_tile(v, row, head, start, count, SPEC.v.dim, BLOCK)
 
 
 @triton.jit
-def _load_tile(x: T, row: T, head: T, start: T, count: T, DIM: tl.constexpr, BLOCK: tl.constexpr) -> T:
+def load_tile(x: T, row: T, head: T, start: T, count: T, DIM: tl.constexpr, BLOCK: tl.constexpr) -> T:
     """Like `load_vectors`, but with 32-bit offsets inside the tile, which the inner loop needs for speed."""
     index, channels = tl.arange(0, BLOCK)[:, None], tl.arange(0, padded(DIM))[None, :]
     base = x.data + row.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + tl.cast(start, tl.int64) * x.token

@@ -53,6 +53,15 @@ def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPla
     return BlockPlan(128, 64, 8, 3 if _is_hopper(device) else 2)
 
 
+def plan_scores(dim: int, dtype: torch.dtype, rows: int) -> BlockPlan:
+    """For `block` keys against a tile of the `rows` queries, or of other keys."""
+    if dtype == torch.float32 and not INTERPRETED:
+        return BlockPlan(16, 32, 4, 1)
+    if dim > 128:
+        return BlockPlan(16 if rows <= 16 else 32, 32, 4, 2)
+    return BlockPlan(16, 64, 4, 2) if rows <= 16 else BlockPlan(64, 128, 4, 3)
+
+
 def plan_copy(spec: Spec) -> tuple[int, int]:
     """Tokens and warps of a program that packs or unpacks. Small tiles keep its straight-line code in cache."""
     if INTERPRETED:  # its time goes by programs, whatever their size

@@ -14,23 +14,28 @@ from .plans import plan_copy
 
 def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Keys and values [batch, heads, tokens, dim] at [batch, tokens] held positions; zeros at -1."""
-    batch, tokens = positions.shape
-    k, v = (positions.new_empty((batch, spec.heads, tokens, c.dim), dtype=dtype) for c in (spec.k, spec.v))
-    tile, warps = plan_copy(spec)
+    k, v = (_empty(spec, positions, coding.dim, dtype) for coding in (spec.k, spec.v))
+    _fill(state, spec, positions, k, v, dtype)
+    return k, v
+
+
+def unpack_side(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
+    x = _empty(spec, positions, spec.k.dim if is_key else spec.v.dim, dtype)
+    _fill(state, spec, positions, x if is_key else None, None if is_key else x, dtype)
+    return x
+
+
+def _empty(spec: Spec, positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return positions.new_empty((positions.shape[0], spec.heads, positions.shape[1], dim), dtype=dtype)
+
+
+def _fill(state: State, spec: Spec, positions: Tensor, k: Tensor | None, v: Tensor | None, dtype: torch.dtype) -> None:
+    (batch, tokens), (tile, warps) = positions.shape, plan_copy(spec)
     if tokens:
         unpack_kernel[(-(-tokens // tile) * batch * spec.heads,)](
-            state,
-            positions.int().contiguous(),
-            k,
-            v,
-            tokens,
-            state.capacity,
-            torch.finfo(dtype).max,
-            spec,
-            tile,
+            state, positions.int().contiguous(), k, v, tokens, state.capacity, torch.finfo(dtype).max, spec, tile,
             num_warps=warps,
-        )
-    return k, v
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
@@ -42,8 +47,10 @@ def unpack_kernel(
     index = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     wanted = tl.load(positions + (head // SPEC.heads).to(tl.int64) * tokens + index, index < tokens, -1)
     targets = head.to(tl.int64) * tokens + index
-    _read_side(state, k, head, wanted, targets, index < tokens, capacity, largest, True, SPEC)
-    _read_side(state, v, head, wanted, targets, index < tokens, capacity, largest, False, SPEC)
+    if k is not None:
+        _read_side(state, k, head, wanted, targets, index < tokens, capacity, largest, True, SPEC)
+    if v is not None:
+        _read_side(state, v, head, wanted, targets, index < tokens, capacity, largest, False, SPEC)
 
 
 @triton.jit

@@ -1,0 +1,77 @@
+"""kvpress on the passages of `kvfold bench eviction`. It pins an older transformers, so it has its own environment.
+
+A press changes nothing in the prompt's own pass, so one pass serves them all.
+"""
+
+import copy
+import json
+import sys
+from typing import Any
+
+import kvpress
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from kvfold.bench import passages
+
+RATIO = 1 - passages.BUDGET / passages.PROMPT
+# Those that free memory, and need neither training nor more passes over the prompt.
+PRESSES = {
+    "SnapKV": kvpress.SnapKVPress(RATIO),
+    "KeyDiff": kvpress.KeyDiffPress(RATIO),
+    "StreamingLLM": kvpress.StreamingLLMPress(RATIO),
+    "ExpectedAttention": kvpress.ExpectedAttentionPress(RATIO),
+    "TOVA": kvpress.TOVAPress(RATIO),
+    "Compactor": kvpress.CompactorPress(RATIO),
+    "CUR": kvpress.CURPress(RATIO),
+    "LagKV": kvpress.LagKVPress(RATIO),
+    "CriticalKV of SnapKV": kvpress.CriticalKVPress(kvpress.SnapKVPress(RATIO)),
+    "CriticalKV of ExpectedAttention": kvpress.CriticalKVPress(kvpress.ExpectedAttentionPress(RATIO, use_vnorm=False)),
+}
+
+
+def prefill(model: Any, ids: torch.Tensor) -> dict[str, Any]:
+    caches = {name: DynamicCache() for name in ("full", *PRESSES)}
+
+    def compress(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        layer = caches["full"].layers[module.layer_idx]
+        for name, press in PRESSES.items():
+            kept = press.compress(module, kwargs["hidden_states"], layer.keys, layer.values, None, kwargs)
+            caches[name].update(*kept, module.layer_idx)
+
+    hooks = [layer.self_attn.register_forward_hook(compress, with_kwargs=True) for layer in model.model.layers]
+    model.model(ids, past_key_values=caches["full"])
+    for hook in hooks:
+        hook.remove()
+    return caches
+
+
+def after_prompt(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
+    positions = passages.PROMPT + torch.arange(ids.shape[1])[None]
+    return model(ids, past_key_values=copy.deepcopy(cache), position_ids=positions).logits.log_softmax(-1)
+
+
+@torch.no_grad()
+def main(name: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for layer in model.model.layers:
+        layer.self_attn.rotary_emb = model.model.rotary_emb
+    for kind in passages.KINDS:
+        texts = passages.plant(tokenizer, kind, passages.tokens_of(tokenizer, kind))
+        caches = prefill(model, texts.prompts)
+        wanted = after_prompt(model, caches.pop("full"), texts.continuations)
+        for press, cache in caches.items():
+            kl = passages.kl(after_prompt(model, cache, texts.continuations), wanted)
+            recall = passages.recall(after_prompt(model, cache, texts.questions), texts)
+            row = {
+                "KL": float(kl.mean()),
+                "KL_first_half": float(kl[:, : passages.STEPS // 2].mean()),
+                "recall": recall,
+            }
+            print(json.dumps({"model": name, "text": kind, "press": press} | row), flush=True)
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[1:] or passages.MODELS:
+        main(model_name)

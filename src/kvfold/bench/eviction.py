@@ -1,0 +1,94 @@
+"""What eviction costs: KL from the full cache over 256 teacher-forced tokens, and recall of facts planted early.
+
+The questions come after the prompt has been evicted, so no policy knows them. `bytes` is the cache's `nbytes` in a
+bf16 model, over that of the whole prompt in bf16. `make bench-kvpress` runs the peer on the same tokens.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ..hf import for_model
+from ..layer import KVLayer
+from ..policies import BUILT_IN, RKV, Auto, Policy
+from . import passages
+from .passages import BUDGET, MODELS, PROMPT, STEPS
+from .timing import Row
+
+
+def measure(device: torch.device, small: bool) -> Iterator[Row]:
+    for name in MODELS:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        eighth = max(b for b in range(BUDGET, PROMPT) if _share(model.config, "int4", Auto(b)) <= 1 / 8)
+        settings: list[tuple[str, Policy | None]] = [
+            ("exact", None),
+            ("int4", Auto(eighth)),
+            *(("exact", kind(BUDGET)) for kind in BUILT_IN.values()),
+            ("int8", RKV(PROMPT // 10)),
+        ]
+        for kind in passages.KINDS:
+            planted = passages.plant(tokenizer, kind, passages.tokens_of(tokenizer, kind))
+            texts = passages.Passages._make(x.to(device) for x in planted)
+            prompt, wanted = _attention_inputs(model, texts.prompts), None
+            for format, policy in settings:
+                cache = _after(model, prompt, format, policy)
+                recall = passages.recall(model(texts.questions, past_key_values=cache.fork()).logits, texts)
+                ours = _decode(model, cache, texts.continuations, format, policy)
+                wanted = ours if wanted is None else wanted
+                kl = passages.kl(ours, wanted)
+                yield {
+                    "model": name.split("-")[1],
+                    "text": kind,
+                    "format": format,
+                    "policy": None if policy is None else f"{type(policy).__name__}({policy.budget})",
+                    "bytes": _share(model.config, format, policy),
+                    "KL": float(kl.mean()),
+                    "KL_first_half": float(kl[:, : STEPS // 2].mean()),
+                    "recall": recall,
+                }
+
+
+def _attention_inputs(model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """A prompt is attended exact before any of it is packed or evicted, so one pass serves every setting."""
+    seen = []
+
+    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> Any:
+        seen.append((q, k, v))
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+
+    AttentionInterface.register("recorded", record)
+    model.set_attn_implementation("recorded")
+    model.model(ids, use_cache=False)
+    model.set_attn_implementation("sdpa")
+    return seen
+
+
+def _after(model: Any, prompt: list[tuple[Tensor, Tensor, Tensor]], format: str, policy: Policy | None) -> Any:
+    cache: Any = for_model(model, format, policy)
+    for layer, (q, k, v) in zip(cache._core, prompt, strict=True):
+        layer.append(k, v, q=q)
+    cache._columns.move(PROMPT)
+    return cache
+
+
+def _decode(model: Any, cache: Any, ids: Tensor, format: str, policy: Policy | None) -> Tensor:
+    """In format exact, the steps between two evictions give the same results in one call."""
+    size = 1 if format != "exact" else STEPS if policy is None else policy.interval
+    for layer in cache._core:
+        if layer._schedule is not None:
+            layer._schedule.longest_step = size
+    states = [model.model(part, past_key_values=cache).last_hidden_state for part in ids.split(size, 1)]
+    return model.lm_head(torch.cat(states, 1)).log_softmax(-1)  # type: ignore[no-any-return]
+
+
+def _share(config: Any, format: str, policy: Policy | None) -> float:
+    if policy is None:
+        return 1.0
+    layer, heads, dim = KVLayer(format, policy=policy), config.num_key_value_heads, config.head_dim
+    layer.allocate(1, heads, dim, dtype=torch.bfloat16, tokens=PROMPT, num_query_heads=config.num_attention_heads)
+    return layer.nbytes / (PROMPT * heads * dim * 4)

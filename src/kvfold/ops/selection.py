@@ -1,0 +1,19 @@
+"""The one rule by which scores become survivors."""
+
+import torch
+from torch import Tensor
+
+
+def select(scores: Tensor, counts: Tensor, budget: int, sinks: int, recent: int) -> Tensor:
+    """[batch, heads, budget] rising slots, from [batch, heads, tokens] scores and each row's [batch] real tokens.
+
+    The first `sinks` and newest `recent` stay, and then the best. A tie goes to the newer, and NaN ranks last.
+    A row within the budget keeps every slot where it is.
+    """
+    tokens, counts = scores.shape[2], counts[:, None, None]
+    slots = torch.arange(tokens, device=scores.device)
+    ranked = scores.float().nan_to_num(torch.finfo(torch.float32).min)
+    ranked = torch.where((slots < sinks) | (slots >= counts - recent), torch.inf, ranked)
+    ranked = torch.where(slots < counts.clamp(min=budget), torch.where(counts > budget, ranked, 0), -torch.inf)
+    # The sort is stable, so of equal scores the newer come last.
+    return ranked.sort(stable=True).indices[:, :, tokens - budget :].sort().values

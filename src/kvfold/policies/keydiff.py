@@ -1,0 +1,14 @@
+"""KeyDiff (Park et al., 2025): keep the keys that point away from the others."""
+
+from torch import Tensor
+
+from .policy import Policy
+from .tokens import Tokens
+
+
+class KeyDiff(Policy):
+    """Scores minus the cosine between a key and the mean unit key. It needs no queries."""
+
+    def score(self, tokens: Tokens) -> Tensor:
+        # The alignments add up to the squared length of the summed unit keys.
+        return -tokens.alignment / tokens.alignment.sum(-1, keepdim=True).clamp(min=1e-12).sqrt()

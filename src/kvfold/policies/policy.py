@@ -1,0 +1,95 @@
+"""The settings that every policy has."""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ..errors import CacheError, require_int
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .tokens import Tokens
+
+MOST_SPARE = 128
+
+
+@dataclass(frozen=True)
+class Policy(ABC):
+    """Keeps `budget` tokens for each row and KV head: the first `sinks`, the newest `recent`, and the best others.
+
+    A write of several tokens evicts at its end. Decoding evicts every `interval` steps, so it needs as many spare
+    slots. To make a policy, subclass this and define `score`.
+    """
+
+    budget: int
+    _: KW_ONLY
+    sinks: int = 4
+    recent: int = 64
+    interval: int = MOST_SPARE
+
+    def __post_init__(self) -> None:
+        for name, least in (("budget", 1), ("sinks", 0), ("recent", 0), ("interval", 1), ("queries", 0)):
+            require_int(name, getattr(self, name), least)
+        if self.interval > MOST_SPARE:
+            raise CacheError(f"interval must be at most {MOST_SPARE}, not {self.interval}.")
+        if self.budget < self.sinks + self.recent:
+            raise CacheError(
+                f"A budget of {self.budget} cannot hold the {self.sinks} first and {self.recent} newest tokens, "
+                f"which are protected. The smallest that would do is {self.sinks + self.recent}."
+            )
+
+    @abstractmethod
+    def score(self, tokens: "Tokens") -> "Tensor":
+        """[batch, kv_heads, tokens]. The highest stay."""
+
+    @property
+    def queries(self) -> int:
+        """How many of the newest queries the layer keeps for `Tokens.attention`. A subclass may just set it."""
+        return 0
+
+    @property
+    def _exact_recent(self) -> int:
+        """The most recent tokens that a format may keep exact."""
+        return self.recent
+
+    @property
+    def _renumbers(self) -> bool:
+        return False
+
+    # Queries drawn from a long write, on top of those kept. A policy that draws some can also do with none.
+    _DRAWN: ClassVar[int] = 0
+    # Whether `Tokens.earlier` is recorded.
+    _KEEPS_SCORES: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observing(Policy):
+    """A policy that scores with the newest `window` queries, whose own tokens stay, and pools over neighbours."""
+
+    window: int | None = None
+    pool: int = 1
+    _WINDOW: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        require_int("recent", self.recent, 0)
+        if self.window is not None:
+            require_int("window", self.window, 1)
+        super().__post_init__()
+        require_int("pool", self.pool, 1)
+        if self.pool % 2 == 0:
+            raise CacheError(f"pool must be odd, so that it has a centre, not {self.pool}.")
+        if self.budget < self.sinks + self.queries:
+            raise CacheError(
+                f"A budget of {self.budget} cannot hold {self.sinks} sinks and a window of {self.queries}. "
+                f"The smallest that would do is {self.sinks + self.queries}."
+            )
+
+    @property
+    def queries(self) -> int:
+        return self.window or max(min(self._WINDOW, self.recent), 1)
+
+
+def require_policy(policy: object) -> None:
+    if not isinstance(policy, Policy):
+        raise CacheError(f"policy must be one such as kvfold.Auto(budget=1024), not {policy!r}.")

@@ -1,0 +1,26 @@
+"""SnapKV (Li et al., 2024): keep the tokens that the newest queries attend."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from .policy import Observing
+from .tokens import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapKV(Observing):
+    """Scores the attention from the last `window` queries (by default 64, or `recent` if that is fewer).
+
+    It is averaged over them, over a KV head's query heads, and over `pool` neighbouring tokens.
+    """
+
+    pool: int = 5
+    _WINDOW = 64
+
+    def score(self, tokens: Tokens) -> Tensor:
+        is_window = tokens.ages < self.queries
+        pooled = avg_pool1d(torch.where(is_window, 0, tokens.attention()), self.pool, 1, self.pool // 2)
+        return torch.where(is_window, torch.inf, pooled)
