@@ -52,10 +52,9 @@ def attend_coded(
             widest = tl.maximum(widest, scales[tile])
         logits = masked(logits * scale, live, stretch, key, MODE)
 
-        # Any top serves a softmax. This one makes the scaled weights peak at PEAK, where fp16 suits them.
-        new_top = tl.maximum(
-            top, tl.max(logits + ((widest.to(tl.int32, bitcast=True) >> 23) - (127 + 14)).to(tl.float32), 0)
-        )
+        # Any top serves a softmax. This one makes the scaled weights peak near PEAK, where fp16 suits them.
+        shift = (((widest * (1 / PEAK)).to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(logits + shift, 0))
         weights, decay = tl.exp2(logits - new_top[None, :]), tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weights, 0)
         updated: T = ()

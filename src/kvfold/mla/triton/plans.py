@@ -37,7 +37,7 @@ def plan_attention(record: Record, is_packed: bool, queries: int, dtype: torch.d
         return Plan(16, 16, 4, 1, 2)
     if not _is_hopper(device):
         return Plan(16, 32, 4, 2, 2)
-    if queries > 32:
+    if queries > 32:  # warpgroup products need 64 rows
         return WIDE if is_packed else Plan(64, 64, 8, 2, 1)
     if is_packed and not record.planar and record.tile == 128 and record.latent % 128 == 0:
         return CODED
