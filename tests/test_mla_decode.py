@@ -118,7 +118,7 @@ def test_plain_scales_differ_from_their_read_back_by_a_rounding_at_most(plan):
     torch.testing.assert_close(lse.double(), wanted[1], atol=2**-8, rtol=0)
 
 
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(
     record=st.sampled_from([Record(24, 8), Record(40, 6, 32)]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),

@@ -17,7 +17,7 @@ class Plan(NamedTuple):
     stages: int
     resident: int  # programs that fill a processor
     coded: bool = False  # `attend_coded`, not `attend_decoded`
-    prefetch: bool = False  # for records, where shared memory has no room for a second tile
+    prefetch: bool = False  # into L2, for records: shared memory has no room for a second tile
 
 
 # Hopper's plans for records, with few queries and with many.
