@@ -203,8 +203,6 @@ def test_a_hybrid_keeps_its_recurrent_state_in_step():
 def test_models_that_kvfold_cannot_hold_are_refused_by_name():
     with pytest.raises(CacheError, match="Linear"):
         kvfold.for_model(torch.nn.Linear(2, 2))
-    with pytest.raises(CacheError, match="latent"):
-        kvfold.for_model(tiny("deepseek_v3", num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=16))
     with pytest.raises(CacheError, match="no attention layer"):
         kvfold.for_model(tiny("mamba"))
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .formats import Format, Rotary
     from .hf import for_model, generate
     from .layer import KVLayer
-    from .layouts import Growable, Ring, Static
+    from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
     from .ops.update_cache import update_cache
     from .policies import RKV, Auto, KeyDiff, Policy, SnapKV, Streaming
@@ -25,7 +25,9 @@ __all__ = [
     "Growable",
     "KVLayer",
     "KeyDiff",
+    "Paged",
     "Policy",
+    "Pool",
     "Ring",
     "Rotary",
     "SnapKV",
@@ -47,7 +49,7 @@ _HOMES = {
     "formats": ("Format", "Rotary"),
     "hf": ("for_model", "generate"),
     "layer": ("KVLayer",),
-    "layouts": ("Growable", "Ring", "Static"),
+    "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),
     "ops.update_cache": ("update_cache",),
     "policies": ("Auto", "KeyDiff", "Policy", "RKV", "SnapKV", "Streaming"),

@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from .gradients import without_backward
 from .ops import reference
-from .ops.addresses import chunk_positions, first_query, history_positions, history_ranges, visible
-from .ops.state import EXACT, FEW, Bounds, Chunk, Partial, Softmax, Spec, State
+from .ops.addresses import chunk_positions, first_query, history_positions, history_ranges, is_viewable, visible
+from .ops.state import FEW, Bounds, Chunk, Partial, Softmax, Spec, State
 
 # The most history that is decoded at once.
 BLOCK_BYTES = 2**26
@@ -39,7 +39,7 @@ def attend(
     if fits_sdpa and sees_all and bounds.longest == 0 and tokens > 1:
         assert k is not None and v is not None
         out = sdpa(q, k, v, is_causal=True, scale=softmax.scale, enable_gqa=True)
-    elif fits_sdpa and is_dense and tokens == 1 and spec.k.kind == EXACT and keep and not needs_grad:
+    elif fits_sdpa and is_dense and tokens == 1 and is_viewable(spec) and keep and not needs_grad:
         # The very call that a full cache makes, so that the result has the same bits.
         backend.store(state, spec, chunk, bounds)
         keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]

@@ -11,15 +11,15 @@ from .formats.frame import neutral_frame
 from .layouts import Layout
 from .ops.ledger import Ledger
 from .ops.reference.codecs import fields
-from .ops.state import EXACT, Side, Spec, State
+from .ops.state import EXACT, Paging, Side, Spec, State
 from .policies import Policy
 
 Description = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
+# What a paged layer keeps in its pool.
+POOLED = frozenset(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))
 # Every tensor has the batch first. These also have an axis of slots.
-SLOTTED = frozenset(
-    ["positions", "scores", *(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))]
-)
+SLOTTED = POOLED | {"positions", "scores"}
 # What `reset` must clear.
 COUNTING = ("counters", "evicted", "query_ends")
 
@@ -32,7 +32,9 @@ def make_spec(format: Format, layout: Layout, heads: int, key_dim: int, value_di
         sinks = min(sinks, shape.most)
         recent = min(recent, shape.most - (shape.pinned if shape.window else sinks))
     key, value = format._codings(key_dim, value_dim)
-    return Spec(key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, layout.token_major)
+    return Spec(
+        key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, layout.token_major, shape.page
+    )
 
 
 @lru_cache(maxsize=16)  # a model asks the same for each of its layers
@@ -98,7 +100,10 @@ def widened(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, 
         before, axis = ((0, 0, 0, 0), 1) if spec.token_major else ((0, 0), 2)
         return torch.nn.functional.pad(x, (*before, 0, slots - x.shape[axis])).contiguous()
 
-    return {name: widen(x) if name in SLOTTED else x for name, x in tensors.items()}
+    wider = {name: widen(x) if name in SLOTTED else x for name, x in tensors.items()}
+    if (table := tensors.get("table")) is not None:
+        wider["table"] = torch.nn.functional.pad(table, (0, 1 + slots // spec.page - table.shape[1]))
+    return wider
 
 
 def copied(tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> dict[str, Tensor]:
@@ -126,4 +131,6 @@ def as_state(tensors: Mapping[str, Tensor], spec: Spec) -> State:
     get = tensors.get
     keys = Side(tensors["key_codes"], get("key_scales"), get("key_zeros"), get("key_exact"))
     values = Side(tensors["value_codes"], get("value_scales"), get("value_zeros"), get("value_exact"))
-    return State(keys, values, tensors["counters"], get("frame"))
+    table = get("table")
+    paging = None if table is None else Paging(table, (table.shape[1] - 1) * spec.page, keys.codes.shape[2])
+    return State(keys, values, tensors["counters"], get("frame"), paging)

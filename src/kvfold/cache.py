@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from . import checks, saving
 from .errors import CacheError, require_int
 from .layer import KVLayer
+from .planning import require_pages
 
 
 class Cache(nn.Module):
@@ -47,6 +48,8 @@ class Cache(nn.Module):
         """`KVLayer.prepare` for every layer. True if a graph must be captured again."""
         require_int("tokens", tokens, 0)
         plans = [layer._plan_prepare(tokens) for layer in self]
+        for batch in {layer._require_held("prepare").batch for layer in self if layer._pages is not None}:
+            require_pages((x for x in self if x._require_held("prepare").batch == batch), batch, tokens, is_step=True)
         return any([commit() for commit in plans])
 
     def reset(self) -> None:
@@ -66,6 +69,13 @@ class Cache(nn.Module):
             indices = checks.row_indices(rows, min(batches.values()))
             for layer in batches:
                 layer._reorder(indices)
+
+    def join(self, other: Self) -> None:
+        """Add copies of `other`'s rows after these, in every layer or in none."""
+        if not isinstance(other, Cache) or len(other) != len(self):
+            raise CacheError(f"join takes another Cache of {len(self)} layers.")
+        for commit in [ours._plan_join(theirs) for ours, theirs in zip(self, other, strict=True)]:
+            commit()
 
     def fork(self) -> Self:
         """An independent copy."""

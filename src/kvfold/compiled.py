@@ -46,12 +46,12 @@ def owner_of(ticket: Tensor) -> Any:
 
 def attend(
     owner: Any, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
-    scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
+    scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool, width: int = 0,
 ) -> Tensor:  # fmt: skip
-    """Call `owner._attend`, through the operator if a compiler is watching."""
+    """Call `owner._attend`, through the operator if a compiler is watching. `width` is the output's, if not v's."""
     if not is_traced():
         return owner._attend(q, k, v, valid, scale, softcap, sink_logits, keep)  # type: ignore[no-any-return]
-    width = owner._value_dim() if v is None else v.shape[3]
+    width = width or (owner._value_dim() if v is None else v.shape[3])
     tracked = [x for x in (q, k, v, sink_logits) if x is not None and x.requires_grad]
     with torch.no_grad():
         out = _attend(owner._ticket.number, q, k, v, valid, scale, softcap, sink_logits, keep, width)

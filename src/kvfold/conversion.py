@@ -11,7 +11,8 @@ from . import buffers, decoded, ops
 from .errors import CacheError
 from .formats import Format
 from .layer import KVLayer
-from .layouts import Layout, Ring, window_pattern
+from .layouts import Growable, Layout, Paged, Ring, window_pattern
+from .mla.layer import LatentLayer
 from .ops import reference
 from .ops.addresses import oldest_held
 from .ops.reference.refill import refill
@@ -43,16 +44,20 @@ def convert(
                 else Ring(window, token_major=chosen.token_major)
             )
         policy = None if isinstance(chosen, Layout) and chosen._shape.window else layer.policy
-        result = KVLayer(
-            layer.format if format is None else format, chosen, policy, rotary=layer._rotary, backend=layer._backend
+        # Tokens are converted between contiguous layouts, on either side of which there may be a pool.
+        flat = Growable(token_major=chosen.token_major) if isinstance(chosen, Paged) else chosen
+        result = type(layer)(
+            layer.format if format is None else format, flat, policy, rotary=layer._rotary, backend=layer._backend
         )
         if layer._held is not None:
             with ops.running_on(layer._held.device):
-                _copy(layer, result)
+                _copy(layer if layer._pages is None else layer.fork()._leave_pool(), result)
+        if isinstance(chosen, Paged):
+            result._enter_pool(chosen)
         results.append(result)
     for layer, result in zip(layers, results, strict=True):
-        layer._configure(result.format, result.layout, result.policy)
-        layer._schedule = result._schedule
+        layer._configure(result.format, result.layout, result.policy, result._schedule)
+        layer._pages = result._pages
         layer._install(result._held, result._tensors)
         layer._recount()
 
@@ -76,6 +81,10 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         tokens=max(longest, 1),
         num_query_heads=old._tensors["queries"].shape[1] if "queries" in old._tensors else None,
     )
+    if isinstance(old, LatentLayer):  # it has no statistics and no gaps
+        k, v, held_at = old.read()
+        new.append(k, v, held_at[:, 0] >= 0)
+        return
     new_spec, oldest = new._require_held("convert").spec, oldest_held(state, spec)
     # Positions from `spec.pinned` up to `oldest` are gone.
     has_gap = oldest > spec.pinned

@@ -5,8 +5,17 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .ops.addresses import chunk_positions, history_positions, if_held, oldest_held, position_in, slot_of, visible
-from .ops.state import EXACT, Bounds, Spec, State
+from .ops.addresses import (
+    chunk_positions,
+    history_positions,
+    if_held,
+    is_viewable,
+    oldest_held,
+    position_in,
+    slot_of,
+    visible,
+)
+from .ops.state import Bounds, Spec, State
 
 
 def held_positions(state: State, spec: Spec) -> Tensor:
@@ -36,7 +45,7 @@ def with_history(
     # A recording has loose bounds, so it always takes the last, general way.
     is_even = valid is None and bounds.shortest == bounds.longest
 
-    if is_even and end <= capacity and spec.k.kind == EXACT and not (k.requires_grad or v.requires_grad):
+    if is_even and end <= capacity and is_viewable(spec) and not (k.requires_grad or v.requires_grad):
         # Views, which show the chunk once it is stored.
         keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]
         positions = torch.arange(end, device=k.device).expand(batch, end)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from . import attention, buffers, checks, compiled, decoded, ops, padding
+from .editing import Editing
 from .errors import CacheError
 from .formats import Format, Rotary
 from .layouts import Layout, Ring
@@ -11,10 +12,10 @@ from .ops.addresses import first_query, if_held, oldest_held
 from .ops.ledger import slots_of, true_positions
 from .ops.state import Bounds, Chunk, Softmax
 from .policies import Policy
-from .storage import Held, Storage
+from .storage import Held
 
 
-class KVLayer(Storage):
+class KVLayer(Editing):
     """Attention over everything written so far, from a packed cache.
 
         layer = KVLayer(format="int4", layout=Ring(window=4096, sinks=4))
@@ -109,6 +110,8 @@ class KVLayer(Storage):
         """
         if self._format != Format("plain-int8"):
             raise CacheError(f'read_codes needs format "plain-int8", whose codes stand alone, not {self._format}.')
+        if self._shape.page:
+            raise CacheError("read_codes gives views of a row's slots, which a paged layer does not have side by side.")
         spec, state = self._require_held("read_codes").spec, self._state
         keys, values = (
             tuple(self._outward(x[..., : coding.dim]) for x in side[:3] if x is not None)
@@ -200,16 +203,13 @@ class KVLayer(Storage):
         if ops.is_recording(held.device):
             self._require_held("A capture or an export")
             if torch.compiler.is_exporting() and self._shape.grows:
-                raise CacheError("A growable layer reallocates, so it cannot be exported. Use Static or Ring.")
+                raise CacheError("A growable or paged layer reallocates, so it cannot be exported. Use Static or Ring.")
             if torch.compiler.is_exporting() and schedule is not None:
                 raise CacheError("A policy evicts from the host, so it cannot be exported. A Ring bounds memory too.")
         else:
-            if schedule is not None:
-                if chunk.q is None:
-                    schedule.require_no_queries(self._range[1] + tokens)
-                if schedule.is_step(tokens):
-                    self._evict_if_due(tokens)
-            self._make_room(held, self._needed(tokens, chunk.counts, may_wait=tokens > 1))
+            if schedule is not None and chunk.q is None:
+                schedule.require_no_queries(self._range[1] + tokens)
+            self._plan_write(held, tokens, chunk.counts, self._is_step(tokens), may_wait=tokens > 1)
         if schedule is not None and chunk.q is not None:
             self._make_room_for_queries(held, chunk.q.shape[1])
 
@@ -225,14 +225,14 @@ class KVLayer(Storage):
         if (tokens := chunk.k.shape[2]) == 0:
             return
         if not self._overflows(held, chunk):
-            self._remember(self._tensors, held, chunk, self._bounds())
+            self._remember(self._tensors_and_pool, held, chunk, self._bounds())
             self._ops.store(self._state, held.spec, chunk, self._bounds())
             self._wrote(tokens, chunk.counts)
             return
         # The write goes to a wider copy. The layer keeps its size and addresses, and a failure changes nothing.
         shortest, longest = self._range
         bounds = Bounds(shortest, longest, longest + tokens)
-        draft = buffers.copied(self._tensors, held.spec, bounds.limit)
+        draft = self._copied(bounds.limit)
         self._remember(draft, held, chunk, bounds)
         self._ops.store(buffers.as_state(draft, held.spec), held.spec, chunk, bounds)
         self._evict(draft, bounds.limit, chunk)
@@ -250,7 +250,7 @@ class KVLayer(Storage):
         if keep and self._schedule is not None:
             self._schedule.scale = softmax.scale
         if in_place:
-            self._remember(self._tensors, held, chunk, bounds)
+            self._remember(self._tensors_and_pool, held, chunk, bounds)
         out = attention.attend(self._ops, self._state, held.spec, chunk, softmax, bounds, in_place)
         if in_place:
             self._wrote(chunk.q.shape[2], chunk.counts)

@@ -9,6 +9,7 @@ from . import saving
 from .cache import Cache
 from .errors import CacheError
 from .formats import Format
+from .layouts import Pool
 from .policies import Policy
 
 
@@ -18,6 +19,7 @@ def load(
     *,
     format: str | Format | None = None,
     policy: Policy | None = None,
+    pool: Pool | None = None,
     device: torch.device | str = "cpu",
     backend: str | None = None,
 ) -> Any:
@@ -25,7 +27,8 @@ def load(
 
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
     devices. Without one it is a `Cache` on `device`. A `format` or a `policy`, if given, must be the file's; a
-    policy of your own class must be given.
+    policy of your own class must be given. Paged layers are saved as growable ones, and with a `pool`
+    every growable layer without a window is put into it.
     """
     with saving.reading(path) as saved:
         entries = saved.description["layers"]
@@ -35,7 +38,7 @@ def load(
         if policy is not None and not any(entry["policy"] for entry in entries):
             raise CacheError(f"It was saved without a policy, so it cannot go on with {policy}.")
         if model is None:
-            return Cache(saving.restore(saved, index, device, backend, policy) for index in range(len(entries)))
+            return Cache(saving.restore(saved, index, device, backend, policy, pool) for index in range(len(entries)))
         from .hf.saving import restore
 
-        return restore(saved, model, backend, policy)
+        return restore(saved, model, backend, policy, pool)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .ops.addresses import take
 from .ops.state import Chunk
 
 
@@ -28,6 +29,5 @@ def spread(out: Tensor, valid: Tensor | None) -> Tensor:
 
 
 def _take(x: Tensor, order: Tensor, real: Tensor) -> Tensor:
-    rows = torch.arange(x.shape[0], device=x.device)[:, None]
     # Padding may hold anything, NaN included.
-    return x.transpose(1, 2)[rows, order].masked_fill_(~real[:, :, None, None], 0).transpose(1, 2)
+    return take(x, order).masked_fill_(~real[:, None, :, None], 0)

@@ -18,7 +18,8 @@ from . import buffers, decoded
 from .errors import CacheError
 from .formats import Format, Rotary
 from .layer import KVLayer
-from .layouts import Growable, Ring, Static
+from .layouts import Growable, Paged, Pool, Ring, Static
+from .mla.layer import LatentLayer
 from .ops.addresses import exact_positions, if_held
 from .ops.state import PARTNER, Spec
 from .policies import BUILT_IN, Policy
@@ -44,12 +45,15 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
     entries = []
     tensors: dict[str, Tensor] = {}
     for index, layer in enumerate(layers):
+        if isinstance(layer.layout, Paged):
+            layer = layer.fork()._leave_pool()
         kind = next(name for name, layout in _LAYOUTS.items() if isinstance(layer.layout, layout))
         entry = {
             "format": asdict(layer.format),
             "layout": {"kind": kind} | asdict(layer.layout),
             "token_axis": layer._token_axis,
             "rotary": layer._rotary and asdict(layer._rotary),
+            "latent": isinstance(layer, LatentLayer),
             "policy": _describe_policy(layer),
             "held": None,
         }
@@ -122,7 +126,7 @@ def reading(path: File) -> Iterator[Saved]:
                 )
             description = json.loads(metadata["kvfold"])
             if version == 1:
-                description["layers"] = [dict(entry, policy=None) for entry in description["layers"]]
+                description["layers"] = [dict(entry, policy=None, latent=False) for entry in description["layers"]]
             yield Saved(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except CacheError as error:
         raise CacheError(f"Cannot load {path}. {error}") from None
@@ -131,11 +135,11 @@ def reading(path: File) -> Iterator[Saved]:
 
 
 def restore(
-    saved: Saved, index: int, device: torch.device | str, backend: str | None, policy: Policy | None
+    saved: Saved, index: int, device: torch.device | str, backend: str | None, policy: Policy | None, pool: Pool | None
 ) -> KVLayer:
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
-    layer = KVLayer(
+    layer = (LatentLayer if entry["latent"] else KVLayer)(
         Format(**entry["format"]),
         _LAYOUTS[settings.pop("kind")](**settings),
         entry["policy"] and _restore_policy(entry["policy"], policy),
@@ -159,6 +163,8 @@ def restore(
         if (schedule := layer._schedule) is not None:
             schedule.steps = max(int(entry["policy"]["steps"]), longest - schedule.policy.budget, 0)
             schedule.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
+    if pool is not None and layer.layout._shape.most is None:
+        layer._enter_pool(Paged(pool, token_major=layer.layout.token_major))
     return layer
 
 

@@ -1,7 +1,7 @@
 """What eviction costs: KL from the full cache over 256 teacher-forced tokens, and recall of facts planted early.
 
 The questions come after the prompt has been evicted, so no policy knows them. `bytes` is the cache's `nbytes` in a
-bf16 model, over that of the whole prompt in bf16. `make bench-kvpress` runs the peer on the same tokens.
+bf16 model, over that of the full cache at the end. `make bench-kvpress` runs the peer on the same tokens.
 """
 
 from collections.abc import Iterator
@@ -19,38 +19,40 @@ from . import passages
 from .passages import BUDGET, MODELS, PROMPT, STEPS
 from .timing import Row
 
+Setting = tuple[str, Policy | None]
+
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for name in MODELS:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-        tokenizer = AutoTokenizer.from_pretrained(name)
         eighth = max(b for b in range(BUDGET, PROMPT) if _share(model.config, "int4", Auto(b)) <= 1 / 8)
-        settings: list[tuple[str, Policy | None]] = [
-            ("exact", None),
-            ("int4", Auto(eighth)),
-            *(("exact", kind(BUDGET)) for kind in BUILT_IN.values()),
-            ("int8", RKV(PROMPT // 10)),
-        ]
+        settings: list[Setting] = [("exact", kind(BUDGET)) for kind in BUILT_IN.values()]
+        settings += [("int4", Auto(eighth)), ("int8", RKV((PROMPT + STEPS) // 10))]
         for kind in passages.KINDS:
-            planted = passages.plant(tokenizer, kind, passages.tokens_of(tokenizer, kind))
-            texts = passages.Passages._make(x.to(device) for x in planted)
-            prompt, wanted = _attention_inputs(model, texts.prompts), None
-            for format, policy in settings:
-                cache = _after(model, prompt, format, policy)
-                recall = passages.recall(model(texts.questions, past_key_values=cache.fork()).logits, texts)
-                ours = _decode(model, cache, texts.continuations, format, policy)
-                wanted = ours if wanted is None else wanted
-                kl = passages.kl(ours, wanted)
-                yield {
-                    "model": name.split("-")[1],
-                    "text": kind,
-                    "format": format,
-                    "policy": None if policy is None else f"{type(policy).__name__}({policy.budget})",
-                    "bytes": _share(model.config, format, policy),
-                    "KL": float(kl.mean()),
-                    "KL_first_half": float(kl[:, : STEPS // 2].mean()),
-                    "recall": recall,
-                }
+            yield from compare(model, kind, settings)
+
+
+def compare(model: Any, kind: str, settings: list[Setting]) -> Iterator[Row]:
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    planted = passages.plant(tokenizer, kind, passages.tokens_of(tokenizer, kind))
+    texts = passages.Passages._make(x.to(model.device) for x in planted)
+    prompt, wanted = _attention_inputs(model, texts.prompts), None
+    for format, policy in [("exact", None), *settings]:
+        cache = _after(model, prompt, format, policy)
+        recall = passages.recall(model(texts.questions, past_key_values=cache.fork()).logits, texts)
+        ours = _decode(model, cache, texts.continuations, format, policy)
+        wanted = ours if wanted is None else wanted
+        kl = passages.kl(ours, wanted)
+        yield {
+            "model": model.name_or_path.split("-")[1],
+            "text": kind,
+            "format": format,
+            "policy": None if policy is None else f"{type(policy).__name__}({policy.budget})",
+            "bytes": _share(model.config, format, policy),
+            "KL": float(kl.mean()),
+            "KL_first_half": float(kl[:, : STEPS // 2].mean()),
+            "recall": recall,
+        }
 
 
 def _attention_inputs(model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -91,4 +93,4 @@ def _share(config: Any, format: str, policy: Policy | None) -> float:
         return 1.0
     layer, heads, dim = KVLayer(format, policy=policy), config.num_key_value_heads, config.head_dim
     layer.allocate(1, heads, dim, dtype=torch.bfloat16, tokens=PROMPT, num_query_heads=config.num_attention_heads)
-    return layer.nbytes / (PROMPT * heads * dim * 4)
+    return layer.nbytes / ((PROMPT + STEPS) * heads * dim * 4)

@@ -19,7 +19,8 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
 FormatName = Annotated[
-    str | None, typer.Option(help="exact, fp8, int8, int4, k8v4, k4v2 or plain-int8.", show_default="int8")
+    str | None,
+    typer.Option(help="exact, fp8, int8, int4, k8v4, k4v2 or plain-int8.", show_default="int8; fp8 for a latent cache"),
 ]
 Document = Annotated[Path | None, typer.Option(help="A UTF-8 text file that the model reads first.")]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]

@@ -41,7 +41,7 @@ def make_policy(name: str | None, budget: int | None) -> Policy | None:
 class Conversation:
     def __init__(self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: str) -> None:
         """`opening` is only measured, so that a text that is too long is refused before the weights load."""
-        chosen = Format(format or "int8")
+        chosen = None if format is None else Format(format)
         self.prompter = Prompter(name)
         self._follow(policy)
         self.prompter.extend([], opening)

@@ -13,6 +13,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import compiled, ops
 from ..errors import CacheError
+from ..mla.layer import LatentLayer
+from ..ops.state import FEW
+from . import latent
 from .layer import Handle
 from .masks import PREFIX, LazyMask, make_mask
 
@@ -72,15 +75,24 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
         entry.columns.require_continuation(positions)
 
     argument = _unknown_argument(options)
-    if argument is None and _is_plain(mask, handle):
-        out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, keep)
+    reason = f"the attention argument {argument}" if argument else None
+    reason = reason or (None if _is_plain(mask, handle) else "a mask that is not plainly causal")
+    is_latent = isinstance(entry.layer, LatentLayer)
+    if is_latent and not (latent.can_absorb(module) and softcap is None and sink_logits is None and entry.uses == 1):
+        reason = reason or "latent attention whose up-projection cannot be absorbed"
+    if reason is None and not (is_latent and _is_long_prompt(handle)):
+        if is_latent:
+            out = latent.attend(module, q, handle, padding, scale)
+        else:
+            out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, keep)
         return out.transpose(1, 2).to(device).contiguous(), None
 
-    reason = f"the attention argument {argument}" if argument else "a mask that is not plainly causal"
     has_window = isinstance(mask, LazyMask) and mask.window == entry.window
     if entry.window and not has_window and 0 < entry.get_seq_length() > entry.window - k.shape[2]:
         raise CacheError(f"This layer keeps a window of {entry.window} tokens, which {reason} may reach past.")
-    keys, values = entry.decoded(q, k, v, padding, keep, reason)
+    keys, values = entry.decoded(None if is_latent else q, k, v, padding, keep, reason)
+    if is_latent:
+        keys, values = module.expand_kv(keys, values)  # type: ignore[operator]
     # Only the model's eager attention is sure to honour everything: SDPA drops softcap, for one.
     is_simple = argument is None and softcap is None and sink_logits is None and previous == "sdpa"
     if isinstance(mask, Tensor) and mask.dtype == torch.bool and not is_simple:
@@ -88,6 +100,12 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
     return _delegate(
         "sdpa" if is_simple else "eager", module, q.to(device), keys.to(device), values.to(device), mask, options
     )
+
+
+def _is_long_prompt(handle: Handle) -> bool:
+    """With nothing cached, expanding takes under a third of the arithmetic of absorbing."""
+    is_eager = not (compiled.is_traced() or ops.is_recording(handle.k.device))
+    return is_eager and handle.k.shape[2] > FEW and not handle.entry.get_seq_length()
 
 
 def _unknown_argument(options: dict[str, Any]) -> str | None:

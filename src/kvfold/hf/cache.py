@@ -132,6 +132,21 @@ class ModelCache(TransformersCache):
             if self.input_ids is not None:
                 self.input_ids = self.input_ids[indices.to(self.input_ids.device)]
 
+    def join(self, other: Self) -> None:
+        """Add copies of `other`'s rows after these. Pad the shorter ones' ids and mask on the left from then on."""
+        if not isinstance(other, ModelCache) or other._config is not self._config:
+            raise CacheError("join takes another cache that was made for the same model.")
+        if self._stock:
+            raise CacheError("Rows cannot join a cache with recurrent layers. Start them in one batch.")
+        self._columns.require_whole()
+        other._columns.require_whole()
+        if other._columns.seen:
+            self._columns.require_room(other._columns.seen - self._columns.seen)
+            batch, joining = self._batch if self._columns.seen else 0, other._batch
+            self._core.join(other._core)
+            self._columns.join(batch, other._columns, joining, self._core[0]._require_held("join").device)
+            self.input_ids = None
+
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.reorder(beam_idx)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..layer import KVLayer
+from ..planning import require_pages
 
 _WAY_ON = (
     "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "
@@ -63,6 +64,12 @@ class Columns:
                 f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.seen} cached and {tokens} "
                 f"new tokens need {[batch, self.seen + tokens]}. {_WAY_ON}"
             )
+        if self.is_paged:
+            require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.seen :].sum(1))
+
+    @property
+    def is_paged(self) -> bool:
+        return any(layer._shape.page for layer in self.layers)
 
     def require_continuation(self, positions: Tensor) -> None:
         """Without padding there may be no mask, and only the positions show that cached tokens come again."""
@@ -123,6 +130,13 @@ class Columns:
         self.counts = [self.seen + columns] * len(self.layers)
         if self.mask is not None and columns <= 0:
             self.mask = self.mask[:, : self.seen] if self.seen else None
+
+    def join(self, batch: int, other: "Columns", other_batch: int, device: torch.device) -> None:
+        """The rows that have seen fewer columns get padding on their left."""
+        seen = max(self.seen, other.seen)
+        parts = [x.real(rows, device) for x, rows in ((self, batch), (other, other_batch)) if x.seen]
+        self.mask = torch.cat([torch.nn.functional.pad(part, (seen - part.shape[1], 0)) for part in parts])
+        self.counts = [seen] * len(self.layers)
 
     def may_have_evicted(self, columns: int) -> bool:
         return any(layer.policy is not None and layer.policy.budget < columns for layer in self.layers)

@@ -109,9 +109,12 @@ class ModelLayer(CacheLayerMixin):
         return self.decoded(None, key_states, value_states, None, True, "models that do their own attention")
 
     def decoded(
-        self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, keep: bool, reason: str
+        self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, keep: bool, reason: str | None
     ) -> tuple[Tensor, Tensor]:
-        """Keys and values by column, as a full cache would have them, for the model's own attention."""
+        """Keys and values by column, as a full cache would have them, for the model's own attention.
+
+        `reason` says why the kernels could not serve the call; there is none for a latent cache's first prompt.
+        """
         if compiled.is_traced() or ops.is_recording(k.device):
             raise CacheError(f"kvfold cannot compile or capture {reason}.")
         if self.layer.layout._shape.window not in (0, self.window):
@@ -119,7 +122,8 @@ class ModelLayer(CacheLayerMixin):
         if self.columns.may_have_evicted(self.get_seq_length()):
             raise CacheError(f"Eviction cannot be combined with {reason}: each head keeps its own tokens.")
         valid = self._begin(k, mask)
-        self.columns.delegate(reason)
+        if reason is not None:
+            self.columns.delegate(reason)
         keys, values = k, v
         if self.get_seq_length():
             self.layer._accept(k, v, valid)

@@ -10,6 +10,7 @@ from ..errors import CacheError, require_int
 from ..formats import Format
 from ..layer import KVLayer
 from ..layouts import Growable, Layout, Ring, Static, window_pattern
+from ..mla.layer import LatentLayer
 from ..policies import Policy
 from ..policies.policy import require_policy
 from .cache import ModelCache
@@ -22,7 +23,7 @@ WINDOW_SINKS = 4
 
 def for_model(
     model: nn.Module,
-    format: str | Format = "int8",
+    format: str | Format | None = None,
     policy: Policy | None = None,
     max_tokens: int | None = None,
     window: int | Sequence[int] | None = None,
@@ -31,6 +32,8 @@ def for_model(
     backend: str | None = None,
 ) -> ModelCache | EncoderDecoderModelCache:
     """A cache to pass as `past_key_values` to the model, its `generate`, or `kvfold.generate`.
+
+    The default `format` is `"int8"`, or `"fp8"` for a model with latent attention.
 
     Each layer gets what the config asks for: a ring if it slides, and otherwise a growable layout.
     `max_tokens` preallocates that many and refuses more. `window` makes every layer a ring with 4 sinks,
@@ -59,8 +62,10 @@ def for_model(
                 f"most {context - policy.interval}, not {policy.budget}."
             )
         rotaries = probe_rotaries(plan.decoder, plan.attention, rotaries)
+    kind, usual = (LatentLayer, "fp8") if plan.expanders else (KVLayer, "int8")
+    format = usual if format is None else format
     layers = [
-        KVLayer(format, chosen, own_policy, rotary=rotary, backend=backend)
+        kind(format, chosen, own_policy, rotary=rotary, backend=backend)
         for chosen, own_policy, rotary in zip(layouts, policies, rotaries, strict=True)
     ]
     return plan.finish(plan.assemble(layers, max_tokens))

@@ -9,7 +9,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from ..errors import CacheError
 from ..layer import KVLayer
-from . import attention, identity, steps, stock
+from . import attention, identity, latent, steps, stock
 from .cache import ModelCache
 from .columns import Columns
 from .encoder_decoder import EncoderDecoderModelCache
@@ -30,7 +30,8 @@ class Plan:
         # In an encoder-decoder's config, `num_hidden_layers` may be the encoder's.
         if depth := vars(self.text).get("num_decoder_layers") or vars(self.text).get("decoder_layers"):
             self.layers = (self.layers * depth)[:depth]
-        self.attention = _attention_layers(self.layers, self.text)
+        self.attention = _attention_layers(self.layers)
+        self.expanders = latent.expanders(self.decoder) if getattr(self.text, "kv_lora_rank", None) else []
         is_stateful = getattr(self.decoder, "_is_stateful", False) and not any(map(stock.is_recurrent, self.layers))
         if is_stateful or "recurrent" in (vars(self.text).get("block_types") or ()):
             raise CacheError("The model keeps recurrent state outside its cache, where kvfold cannot follow it.")
@@ -56,6 +57,8 @@ class Plan:
         """The only step that changes the model, and so the last."""
         steps.watch(self.model, self.decoder, is_recurrent=bool(cache._stock))
         _switch_attention(self.model, self.decoder)
+        for module in self.expanders:
+            latent.let_handles_through(module)
         return EncoderDecoderModelCache(cache) if self.config.is_encoder_decoder else cache
 
     def _uses(self, index: int) -> int:
@@ -74,9 +77,7 @@ def _decoder_of(model: object) -> tuple[Any, Any]:
     return found[0].config, next((m for m in reversed(found) if type(m.config) is kind), found[0])
 
 
-def _attention_layers(layers: list[Any], config: Any) -> list[int]:
-    if getattr(config, "kv_lora_rank", None):
-        raise CacheError("kvfold does not support latent attention (the config has kv_lora_rank). Use the stock cache.")
+def _attention_layers(layers: list[Any]) -> list[int]:
     ours = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
     for index in ours:
         if type(layers[index]) not in (DynamicLayer, DynamicSlidingWindowLayer):

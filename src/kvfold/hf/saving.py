@@ -7,20 +7,24 @@ from torch import nn
 
 from .. import saving
 from ..errors import CacheError
+from ..layouts import Pool
 from ..policies import Policy
 from . import identity, stock
 from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
 
 
-def restore(saved: saving.Saved, model: nn.Module, backend: str | None, policy: Policy | None) -> Any:
+def restore(
+    saved: saving.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None
+) -> Any:
     plan, about = Plan(model), saved.description.get("model")
     if about is None:
         raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
     identity.require_same(plan.facts, about["facts"], plan.decoder, saved.under("weights."))
     devices = _devices(plan.decoder, len(plan.layers))
     layers = [
-        saving.restore(saved, place, devices[index], backend, policy) for place, index in enumerate(plan.attention)
+        saving.restore(saved, place, devices[index], backend, policy, pool)
+        for place, index in enumerate(plan.attention)
     ]
     for layer, rotary in zip(layers, plan.rotaries, strict=True):
         ours, theirs = (torch.tensor(x.frequencies if x else ()) for x in (rotary, layer._rotary))

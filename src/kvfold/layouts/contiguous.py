@@ -15,6 +15,7 @@ class Shape(NamedTuple):
     window: int = 0  # with a window, a row that fills its slots wraps; without one it is full
     pinned: int = 0
     grows: bool = False
+    page: int = 0  # slots in a page of a pool; 0 if a row's slots are its own
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ Every layout is this shape: one that never fills its ring keeps position j in sl
 import torch
 from torch import Tensor
 
-from .state import FLOOR, OLDEST, Bounds, Spec, State
+from .state import EXACT, FLOOR, OLDEST, Bounds, Chunk, Spec, State
 
 
 def slot_of(positions: Tensor, pinned: int, slots: int) -> Tensor:
@@ -85,3 +85,28 @@ def history_positions(state: State, spec: Spec, bounds: Bounds) -> Tensor:
     """[batch, tokens]: in time order, what the next query can see; -1 where a row has fewer."""
     ranges = history_ranges(state, spec, bounds, state.lengths, 0)
     return torch.cat([chunk_positions(start, most, (end - start)[:, 0]) for start, end, most in ranges], 1)
+
+
+def is_viewable(spec: Spec) -> bool:
+    """Whether a row's slots are its keys and values, as they came and side by side."""
+    return spec.k.kind == EXACT and not spec.page
+
+
+def taken(state: State, chunk: Chunk, tokens: int, bounds: Bounds) -> Tensor:
+    """[batch, 1]: the tokens that each row takes, which is none if they would take it past its limit."""
+    counts = torch.full_like(state.lengths, tokens) if chunk.counts is None else chunk.counts[:, None].int()
+    limit = bounds.limit if state.paging is None else state.paging.table[:, :1].clamp(max=bounds.limit)
+    return torch.where(counts <= limit - state.lengths, counts, 0)
+
+
+def in_pool(slots: Tensor, state: State, spec: Spec) -> Tensor:
+    """Where a paged state has each row's [batch, tokens] slots. -1 stays."""
+    assert state.paging is not None
+    pages = state.paging.table.gather(1, 1 + slots.clamp(0, state.capacity - 1).long() // spec.page)
+    return torch.where(slots < 0, -1, pages * spec.page + slots % spec.page)
+
+
+def take(x: Tensor, slots: Tensor) -> Tensor:
+    """[batch, heads, tokens, width] of `x` at [batch, tokens] slots. A pool's one row serves the whole batch."""
+    rows = torch.arange(x.shape[0], device=x.device)[:, None]
+    return x.transpose(1, 2)[rows, slots].transpose(1, 2)

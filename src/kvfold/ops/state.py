@@ -55,6 +55,7 @@ class Spec(NamedTuple):
     window: int  # 0 for none
     pinned: int  # the first tokens, which stay visible outside the window
     token_major: bool
+    page: int = 0  # slots in a page, for a state with `Paging`
 
 
 class Side(NamedTuple):
@@ -66,6 +67,14 @@ class Side(NamedTuple):
     exact: Tensor | None  # sinks + recent slots
 
 
+class Paging(NamedTuple):
+    """The codes, scales and zeros are then a pool's: one row of `slots` slots, which all rows share."""
+
+    table: Tensor  # int32 [batch, 1 + capacity / page]: the length that a row may reach, and then its pages
+    capacity: int
+    slots: int
+
+
 class State(NamedTuple):
     k: Side
     v: Side
@@ -73,10 +82,11 @@ class State(NamedTuple):
     # A step changes only LENGTH; the two marks record what a crop cannot bring back.
     counters: Tensor
     frame: Tensor | None  # fp32 [batch, heads, 6, widest dim]
+    paging: Paging | None = None
 
     @property
     def capacity(self) -> int:
-        return self.k.codes.shape[2]
+        return self.k.codes.shape[2] if self.paging is None else self.paging.capacity
 
     @property
     def lengths(self) -> Tensor:

@@ -8,6 +8,7 @@ from ..state import Bounds, Chunk, Partial, Side, Softmax, Spec, State
 from . import codecs, frame
 from .codecs import Vectors
 from .store import store
+from .unpack import packed_at
 
 # Elements in one block of logits, or of decoded keys.
 BLOCK_ELEMENTS = 2**20
@@ -32,8 +33,8 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
         slots = slice(start, min(start + size, span))
         held = position_in(_arange(slots, q), state.lengths, spec.pinned, state.capacity)
         seen = visible(positions, torch.where((held >= spec.sinks) & (held < floor), held, -1), spec)
-        keys = codecs.factor(_slice(state.k, slots), spec.k)
-        values = codecs.factor(_slice(state.v, slots), spec.v)
+        keys = codecs.factor(_slice(state, spec, state.k, slots), spec.k)
+        values = codecs.factor(_slice(state, spec, state.v, slots), spec.v)
         total = _merge(total, _attend(turned, keys, values, seen, softmax, shift))
     total = Partial(frame.leave(total.out, state.frame, spec.v, is_key=False), total.lse)
 
@@ -127,7 +128,9 @@ def _unfold(part: Partial, tokens: int) -> Partial:
     return Partial(part.out.reshape(batch, -1, tokens, dim), part.lse.reshape(batch, -1, tokens))
 
 
-def _slice(side: Side, slots: slice) -> codecs.Packed:
+def _slice(state: State, spec: Spec, side: Side, slots: slice) -> codecs.Packed:
+    if state.paging is not None:
+        return packed_at(state, spec, side, _arange(slots, side.codes).expand(len(state.counters), -1))
     scales, zeros = (None if x is None else x[:, :, slots] for x in (side.scales, side.zeros))
     return side.codes[:, :, slots], scales, zeros
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..addresses import exact_floor, slot_of
+from ..addresses import exact_floor, slot_of, take
 from ..state import FLOOR, GAIN, LENGTH, MEAN, OLDEST, QUERY_POWER, Spec, State
 from . import frame
 from .scatter import scatter
@@ -26,12 +26,11 @@ def refill(
     write(state, spec, k, v, positions, old.lengths)
 
     if (spec.k, spec.v) == (old_spec.k, old_spec.v):  # a token is rounded once: its bytes only move
-        rows = torch.arange(len(positions), device=positions.device)[:, None]
         sources = slot_of(positions, old_spec.pinned, old.capacity).clamp(min=0)
         is_moved = is_settled & (positions >= old_spec.sinks)
         slots = slots_for(torch.where(is_moved, positions, -1), old.lengths, spec.pinned, state.capacity)
         for target, source in zip((*state.k[:3], *state.v[:3]), (*old.k[:3], *old.v[:3]), strict=True):
             if target is not None and source is not None:
-                scatter([target], [source.transpose(1, 2)[rows, sources].transpose(1, 2)], slots, spec.token_major)
+                scatter([target], [take(source, sources)], slots, spec.token_major)
     state.counters[:, :, LENGTH] = old.lengths
     state.counters[:, :, FLOOR] = state.counters[:, :, OLDEST] = torch.where(start > spec.pinned, start, 0)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..addresses import position_in
+from ..addresses import position_in, taken
 from ..ledger import Ledger
 from ..state import Bounds, Chunk, State
 
@@ -11,8 +11,7 @@ def remember(state: State, ledger: Ledger, chunk: Chunk, bounds: Bounds) -> None
     """Call it before the chunk is stored. A row that would pass the limit is left as it is."""
     assert chunk.q is not None and ledger.queries is not None and ledger.query_ends is not None
     tokens, ring = chunk.q.shape[2], ledger.queries.shape[2]
-    counts = torch.full_like(state.lengths, tokens) if chunk.counts is None else chunk.counts[:, None].int()
-    counts = torch.where(counts <= bounds.limit - state.lengths, counts, 0)
+    counts = taken(state, chunk, tokens, bounds)
     seen = state.lengths + ledger.evicted[:, None]
     positions = position_in(torch.arange(ring, device=seen.device), seen + counts, 0, ring)
     newest = chunk.q.detach().take_along_dim((positions - seen).clamp(min=0)[:, None, :, None], 2)

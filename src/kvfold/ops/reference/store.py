@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..addresses import chunk_positions, exact_floor, exact_positions, slot_of
+from ..addresses import chunk_positions, exact_floor, exact_positions, in_pool, slot_of, taken
 from ..state import EXACT, GAIN, MEAN, NO_LIMIT, QUERY_POWER, Bounds, Chunk, Coding, Side, Spec, State
 from . import codecs, frame
 from .scatter import scatter
@@ -17,8 +17,7 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     q, k, v = (None if x is None else x.detach() for x in chunk[:3])
     assert k is not None and v is not None
     tokens = k.shape[2]
-    counts = torch.full_like(state.lengths, tokens) if chunk.counts is None else chunk.counts[:, None].int()
-    counts = torch.where(counts <= bounds.limit - state.lengths, counts, 0)
+    counts = taken(state, chunk, tokens, bounds)
     positions, ends = chunk_positions(state.lengths, tokens, counts[:, 0]), state.lengths + counts
     if spec.calibrated and bounds.shortest <= spec.sinks + spec.recent:
         _add_queries(state, spec, q, positions)
@@ -50,7 +49,11 @@ def _pack(state: State, spec: Spec, sides: list[tuple[Side, Coding, Tensor]], po
             packed: codecs.Packed = (block, None, None)
             if coding.kind != EXACT:
                 packed = codecs.encode(frame.enter(block.float(), state.frame, coding, side is state.k), coding)
-            scatter(targets, [t for t in packed if t is not None], where, spec.token_major)
+            sources = [t for t in packed if t is not None]
+            if state.paging is not None:  # the pool is one row
+                sources = [t.transpose(0, 1).flatten(1, 2)[None] for t in sources]
+                where = in_pool(where, state, spec).reshape(1, -1)
+            scatter(targets, sources, where, spec.token_major)
 
 
 def _add_queries(state: State, spec: Spec, q: Tensor | None, positions: Tensor) -> None:

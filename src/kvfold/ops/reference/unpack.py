@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..addresses import exact_floor, slot_of
-from ..state import Spec, State
+from ..addresses import exact_floor, in_pool, slot_of, take
+from ..state import Side, Spec, State
 from . import codecs, frame
 
 
@@ -15,18 +15,19 @@ def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> t
 
 def unpack_side(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
     side, coding = (state.k, spec.k) if is_key else (state.v, spec.v)
-    rows = torch.arange(positions.shape[0], device=positions.device)[:, None]
-
-    def take(x: Tensor, pinned: int) -> Tensor:
-        slots = slot_of(positions, pinned, x.shape[2]).clamp(0, x.shape[2] - 1)
-        return x.transpose(1, 2)[rows, slots].transpose(1, 2)
-
-    x = take(side.codes, spec.pinned)
-    if side.scales is not None:
-        zeros = None if side.zeros is None else take(side.zeros, spec.pinned)
-        x = codecs.decode((x, take(side.scales, spec.pinned), zeros), coding)
+    slots = slot_of(positions, spec.pinned, state.capacity).clamp(0, state.capacity - 1)
+    x, scales, zeros = packed_at(state, spec, side, slots)
+    if scales is not None:
+        x = codecs.decode((x, scales, zeros), coding)
         x = frame.leave(x, state.frame, coding, is_key).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     if side.exact is not None:
         is_packed = (positions >= spec.sinks) & (positions < exact_floor(state, spec))
-        x = torch.where(is_packed[:, None, :, None], x, take(side.exact, spec.sinks))
+        slots = slot_of(positions, spec.sinks, side.exact.shape[2]).clamp(0, side.exact.shape[2] - 1)
+        x = torch.where(is_packed[:, None, :, None], x, take(side.exact, slots))
     return torch.where((positions >= 0)[:, None, :, None], x.to(dtype), 0)
+
+
+def packed_at(state: State, spec: Spec, side: Side, slots: Tensor) -> codecs.Packed:
+    slots = slots if state.paging is None else in_pool(slots, state, spec)
+    scales, zeros = (None if x is None else take(x, slots) for x in (side.scales, side.zeros))
+    return take(side.codes, slots), scales, zeros

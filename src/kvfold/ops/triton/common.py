@@ -58,8 +58,33 @@ def exact_pointers(side: T, head: T, slots: T, SPEC: tl.constexpr, DIM: tl.const
 
 
 @triton.jit
-def record_of(head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
-    """The index of a slot among all of the layer's vectors. `head` counts across the batch."""
+def record_of(state: T, head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
+    """The index of a slot among all of the layer's, or the pool's, vectors. `head` counts across the batch."""
+    if state.paging is None:
+        return _record(head, slots, capacity, SPEC)
+    else:
+        return record_in_page(state, head, page_of(state, head, slots, capacity, SPEC), slots, SPEC)
+
+
+@triton.jit
+def table_row(state: T, head: T, capacity: T, SPEC: tl.constexpr) -> T:
+    return state.paging.table + (head // SPEC.heads).to(tl.int64) * (1 + capacity // SPEC.page)
+
+
+@triton.jit
+def page_of(state: T, head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
+    return tl.load(
+        table_row(state, head, capacity, SPEC) + 1 + slots // SPEC.page, (slots >= 0) & (slots < capacity), 0
+    )
+
+
+@triton.jit
+def record_in_page(state: T, head: T, page: T, slots: T, SPEC: tl.constexpr) -> T:
+    return _record(head % SPEC.heads, page * SPEC.page + slots % SPEC.page, state.paging.slots, SPEC)
+
+
+@triton.jit
+def _record(head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
     head = head.to(tl.int64)
     if SPEC.token_major:
         return (head // SPEC.heads * capacity + slots) * SPEC.heads + head % SPEC.heads

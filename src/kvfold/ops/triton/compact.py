@@ -25,8 +25,8 @@ def compact_kernel(
     for start in tl.range(0, count, TILE, num_stages=1):
         slots = start + tl.arange(0, TILE)
         real = slots < count
-        old = record_of(head, tl.load(picks + head.to(tl.int64) * count + slots, real, 0), old_capacity, SPEC)
-        new = record_of(head, slots, capacity, SPEC)
+        old = record_of(source, head, tl.load(picks + head.to(tl.int64) * count + slots, real, 0), old_capacity, SPEC)
+        new = record_of(target, head, slots, capacity, SPEC)
         if tl.program_id(1) == 0:
             _move_side(target.k, source.k, new, old, real, SPEC.k.kind, SPEC.k.bits, SPEC.k.dim)
         else:

@@ -32,5 +32,5 @@ def _signature(x: Any) -> object:
         return _signature(x.data), *[(n == 1, n % 16 == 0, n < 2**31) for n in x[1:]]
     if kind is State:  # its tensors are whole allocations, and their dtypes follow from the spec and these
         codes, exact = x.k.codes, x.k.exact
-        return codes.get_device(), codes.dtype, None if exact is None else exact.dtype
+        return codes.get_device(), codes.dtype, None if exact is None else exact.dtype, x.paging is None
     return (x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, torch.Tensor) else kind

@@ -40,6 +40,8 @@ def plan_step(spec: Spec, dtype: torch.dtype, heads: int, queries: int, device: 
         plan, resident = StepPlan(rows, 64 // halved, 64, 2, 3), 4
     else:
         plan, resident = StepPlan(rows, 64 // halved, 64, 1, 2), 8
+    if spec.page:
+        plan = plan._replace(block=min(plan.block, spec.page))
     return plan, max(processors * resident // (heads * -(-queries // plan.rows)), 1)
 
 

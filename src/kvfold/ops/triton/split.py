@@ -20,9 +20,11 @@ from .common import (
     exact_pointers,
     load_vectors,
     padded,
+    page_of,
     position_in,
     product,
     read_counters,
+    record_in_page,
     record_of,
     visible,
 )
@@ -109,6 +111,8 @@ def _attend_slots(
 
     index = tl.arange(0, BLOCK)
     steps = index * (SPEC.heads if SPEC.token_major else 1)
+    if state.paging is not None:
+        page = page_of(state, head, start, capacity, SPEC)
     for tile in range(start, stop, BLOCK):
         if SPEC.window > 0:
             held = position_in(tile + index, length, SPEC.pinned, capacity)
@@ -116,7 +120,12 @@ def _attend_slots(
         else:
             held = tile + index
             live = (index >= SPEC.sinks - tile) & (index < stop - tile)
-        record = record_of(head, tile, capacity, SPEC)
+        if state.paging is None:
+            record = record_of(state, head, tile, capacity, SPEC)
+        else:
+            # A tile lies in one page. Looking up the next one now keeps that load out of the codes' pipeline.
+            record = record_in_page(state, head, page, tile, SPEC)
+            page = page_of(state, head, tile + BLOCK, capacity, SPEC)
         # Any code is a finite number, so dead ones may be read; it is their scales that must be masked.
         read = index < stop - tile if is_packed else live
 

@@ -7,7 +7,19 @@ import triton.language as tl
 from ..state import FEW, Bounds, Chunk, Spec, State
 from . import calibrate
 from .codecs import encode
-from .common import EXACT, T, count_of, exact_pointers, load_vectors, padded, read_counters, record_of, slot_of, strided
+from .common import (
+    EXACT,
+    T,
+    count_of,
+    exact_pointers,
+    load_vectors,
+    padded,
+    read_counters,
+    record_of,
+    slot_of,
+    strided,
+    table_row,
+)
 from .frame import enter
 from .launching import launch
 from .plans import plan_copy
@@ -67,7 +79,7 @@ def claim_kernel(
     width: tl.constexpr = padded(SPEC.k.dim)
     notes += head.to(tl.int64) * stride
     sums = (notes + 4).to(tl.pointer_type(tl.float32)) + tl.arange(0, width)[None, :]
-    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
     if SPEC.calibrated:
         if is_open:
             own = calibrate.sums(state, q, k, head, length, count, share, shares, SPEC, GROUP, 32)
@@ -115,7 +127,7 @@ def store_head(
     SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """All that one head needs for a few tokens, in one program."""
-    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
     if SPEC.calibrated:
         if is_open:
             query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
@@ -128,10 +140,12 @@ def store_head(
 
 
 @triton.jit
-def _claim(state: T, counts: T, head: T, tokens: T, limit: T, SPEC: tl.constexpr) -> T:
+def _claim(state: T, counts: T, head: T, tokens: T, capacity: T, limit: T, SPEC: tl.constexpr) -> T:
     """The row's length, the tokens that it takes, and whether it is still wholly exact."""
     length, floor = read_counters(state, head, SPEC)
     count = count_of(counts, head // SPEC.heads, tokens)
+    if state.paging is not None:
+        limit = tl.minimum(limit, tl.load(table_row(state, head, capacity, SPEC)))
     return length, tl.where(count <= limit - length, count, 0), floor == SPEC.sinks
 
 
@@ -146,7 +160,7 @@ def _pack_held_keys(
             positions = start + tl.arange(0, TILE)
             pointers, real = exact_pointers(state.k, head, positions, SPEC, SPEC.k.dim)
             x = tl.load(pointers, (positions < length)[:, None] & real, 0.0).to(tl.float32)
-            records = record_of(head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
+            records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
             x = enter(x, state, head, True, SPEC)
             encode(state.k, records, positions < length, x, SPEC.k.kind, SPEC.k.bits, SPEC.k.dim)
 
@@ -168,7 +182,7 @@ def _write_side(
     kind: tl.constexpr = SPEC.k.kind if IS_KEY else SPEC.v.kind
     bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
-    records = record_of(head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
+    records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
     kept = _survives(positions, end, SPEC.pinned, capacity)
     if kind == EXACT:
         channels = tl.arange(0, x.shape[1])[None, :]

@@ -64,7 +64,7 @@ def _read_side(
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
     _, floor = read_counters(state, head, SPEC)
     is_packed = (positions >= SPEC.sinks) & (positions < floor)
-    records = record_of(head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
+    records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
     x = decode(side, records, is_packed, kind, bits, dim)
     if kind != EXACT:
         x = leave(x, state, head, IS_KEY, SPEC)

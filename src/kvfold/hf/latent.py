@@ -1,0 +1,46 @@
+"""Latent attention. The model expands its cache into keys and values; kvfold folds that into queries and outputs."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compiled
+from ..errors import CacheError
+from .layer import Handle
+
+
+def expanders(decoder: nn.Module) -> list[nn.Module]:
+    found = [module for module in decoder.modules() if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj")]
+    if not found:
+        raise CacheError("The model's latent attention has no expand_kv for kvfold to absorb. Use the stock cache.")
+    return found
+
+
+def let_handles_through(module: Any) -> None:
+    module.expand_kv = functools.partial(_expand, module)
+
+
+def _expand(module: Any, latent: Any, rope: Any) -> Any:
+    return (latent, rope) if isinstance(latent, Handle) else type(module).expand_kv(module, latent, rope)
+
+
+def can_absorb(module: Any) -> bool:
+    """Only a plain weight says all that the projection does: not one that is adapted, quantized or offloaded."""
+    projection = module.kv_b_proj
+    is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and projection.bias is None
+    return is_plain and projection.weight.is_floating_point() and not projection.weight.is_meta
+
+
+def attend(module: Any, q: Tensor, handle: Handle, padding: Tensor | None, scale: float | None) -> Tensor:
+    """[batch, heads, tokens, value size]. The model's `scale` includes YaRN's."""
+    latent, rope = handle.k, handle.v
+    unturned = q.shape[3] - rope.shape[3]
+    weight = module.kv_b_proj.weight.to(q.dtype).unflatten(0, (q.shape[1], -1))
+    absorbed = torch.cat(
+        [torch.einsum("bhtn,hnc->bhtc", q[..., :unturned], weight[:, :unturned]), q[..., unturned:]], 3
+    )
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out = compiled.attend(handle.entry, absorbed, latent, rope, padding, scale, None, None, True, latent.shape[3])
+    return torch.einsum("bhtc,hvc->bhtv", out, weight[:, unturned:])

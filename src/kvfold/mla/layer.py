@@ -1,0 +1,120 @@
+"""A layer that caches latents. Counting, growing, paging, cropping and saving are `KVLayer`'s."""
+
+from types import ModuleType
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .. import buffers, checks, ops, padding
+from ..errors import CacheError
+from ..formats import Format
+from ..layer import KVLayer
+from ..layouts import Layout
+from ..ops.addresses import chunk_positions, in_pool, taken
+from ..ops.state import LENGTH, Bounds, Chunk, Spec, State
+from ..policies import Policy
+from ..schedule import Schedule
+from ..storage import Held
+from . import operators
+from .record import Record
+
+
+class LatentLayer(KVLayer):
+    """Its one head's keys are latents, and its values their rope parts. Both lie in one record, in `key_codes`.
+
+    Queries are absorbed ones, as wide as the two together, and the output is as wide as a latent.
+    """
+
+    def _configure(
+        self, format: Format, layout: Layout, policy: Policy | None, earlier: Schedule | None = None
+    ) -> None:
+        if format.name not in ("exact", "fp8"):
+            raise CacheError(f'A latent cache has the formats "exact" and "fp8", not {format.name!r}.')
+        if policy is not None or layout._shape.window:
+            raise CacheError("A latent cache keeps every token: it takes no policy and no window.")
+        super()._configure(format, layout, None)
+        self._stored_as = Format(format.name, sinks=0, recent=0)
+
+    def _spec(self, heads: int, key_dim: int, value_dim: int) -> Spec:
+        return super()._spec(heads, key_dim, value_dim)._replace(calibrated=False)
+
+    def _require_shape(self, batch: int, heads: int, key_dim: int, value_dim: int) -> None:
+        if heads != 1 or not (batch and key_dim and value_dim):
+            raise CacheError(
+                f"A latent cache takes one head of latents and one of rope values, not {batch} rows of {heads} heads "
+                f"of sizes {key_dim} and {value_dim}."
+            )
+
+    def _describe_tokens(self, held: Held, batch: int, slots: int) -> buffers.Description:
+        tensors, record = buffers.describe(held.spec, batch, slots, held.dtype), _record(held.spec)
+        width, dtype = (record.width, held.dtype) if self._format.name == "exact" else (record.nbytes, torch.uint8)
+        records = tensors["key_codes"][0][:3]
+        return {
+            "counters": tensors["counters"],
+            "key_codes": ((*records, width), dtype),
+            "value_codes": ((*records, 0), dtype),
+        }
+
+    @property
+    def _ops(self) -> ModuleType:
+        return cast(ModuleType, _Records(self._backend))
+
+    def _attend(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
+    ) -> Tensor:  # fmt: skip
+        """Stores first, so a token sees its own record."""
+        assert keep and softcap is None and sink_logits is None
+        k, v, valid, held = self._accept(k, v, valid)
+        scale = checks.softmax(q, scale, None, None).scale
+        with ops.running_on(held.device):
+            chunk = padding.compact(q, k, v, valid)
+            assert chunk.q is not None
+            self._reserve(held, chunk)
+            self._store(held, chunk)
+            state, spec, longest = self._state, held.spec, max(self._bounds().longest, 1)
+            cache, table = _pages(state, spec)[:, :longest], None
+            if state.paging is not None:
+                cache, table = _pages(state, spec), state.paging.table[:, 1 : 1 - -longest // spec.page]
+            counts = None if chunk.counts is None else chunk.counts.int()
+            out, _ = operators.decode(
+                chunk.q.transpose(1, 2), cache, _record(spec), table, state.lengths[:, 0], scale,
+                counts=counts, backend=self._backend,
+            )  # fmt: skip
+        return padding.spread(out.transpose(1, 2), valid)
+
+
+class _Records(NamedTuple):
+    """The two operations of a back end that the rest of `KVLayer` calls."""
+
+    backend: str | None
+
+    def store(self, state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
+        assert chunk.k is not None and chunk.v is not None
+        counts = taken(state, chunk, chunk.k.shape[2], bounds)
+        slots = _slots(state, spec, chunk_positions(state.lengths, chunk.k.shape[2], counts[:, 0]))
+        latent, rope = chunk.k.flatten(0, 2), chunk.v.flatten(0, 2)
+        operators.store(_pages(state, spec), _record(spec), latent, rope, slots, backend=self.backend)
+        state.counters[:, :, LENGTH] += counts
+
+    def unpack(self, state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        x = operators.dequantize(_pages(state, spec), _record(spec), _slots(state, spec, positions), self.backend)
+        x = x.unflatten(0, positions.shape)[:, None].to(dtype)
+        return x[..., : spec.k.dim], x[..., spec.k.dim :]
+
+
+def _record(spec: Spec) -> Record:
+    return Record(spec.k.dim, spec.v.dim)
+
+
+def _pages(state: State, spec: Spec) -> Tensor:
+    """[pages, slots, width]. Without a pool, each row is a page."""
+    return state.k.codes[:, 0] if state.paging is None else state.k.codes[0, 0].unflatten(0, (-1, spec.page))
+
+
+def _slots(state: State, spec: Spec, positions: Tensor) -> Tensor:
+    if state.paging is not None:
+        return in_pool(positions, state, spec).flatten()
+    starts = torch.arange(len(positions), device=positions.device)[:, None] * state.capacity
+    return torch.where(positions < 0, -1, starts + positions).flatten()

@@ -1,0 +1,247 @@
+"""The host's part of a write: it counts tokens, and grows, claims pages, evicts or refuses."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from . import buffers, ops
+from .errors import CacheError, require_int
+from .eviction import Eviction
+from .layouts import Paged, Pool
+from .ops.state import NO_LIMIT, Bounds, Chunk
+from .pages import Pages, Span
+from .storage import Held, Storage
+
+
+class Planning(Storage):
+    def allocate(
+        self,
+        batch: int,
+        num_kv_heads: int,
+        head_dim: int,
+        value_dim: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        tokens: int = 1,
+        num_query_heads: int | None = None,
+    ) -> None:
+        """Allocate now, as a capture or an export needs. A growable layer gets room for `tokens`.
+
+        A policy that keeps queries needs `num_query_heads` too.
+        """
+        if num_query_heads is not None:
+            require_int("num_query_heads", num_query_heads, 1)
+        value_dim = head_dim if value_dim is None else value_dim
+        for name, size in zip(
+            ("batch", "num_kv_heads", "head_dim", "value_dim", "tokens"),
+            (batch, num_kv_heads, head_dim, value_dim, tokens),
+            strict=True,
+        ):
+            require_int(name, size, 1)
+        like = torch.empty(0, dtype=dtype, device=device)
+        held = self._fit(batch, num_kv_heads, head_dim, value_dim, like)
+        self._make_room(held, tokens)
+        if num_query_heads is not None:
+            self._make_room_for_queries(held, num_query_heads)
+
+    def prepare(self, tokens: int = 1) -> bool:
+        """Count the tokens that graph replays are about to write, and grow, evict or refuse.
+
+        Returns True if the storage moved, in which case the graph must be captured again.
+        """
+        require_int("tokens", tokens, 0)
+        return self._plan_prepare(tokens)()
+
+    def _plan_prepare(self, tokens: int) -> Callable[[], bool]:
+        """Check a `prepare`, and return the function that makes it."""
+        held, epoch = self._require_held("prepare"), self._epoch
+        self._needed(tokens)
+        if self._schedule is not None:
+            self._schedule.require_spare(self._range[1], tokens)
+
+        def commit() -> bool:
+            self._plan_write(held, tokens, None, is_step=True, may_wait=False)
+            self._range[1] += tokens  # only the upper bound, since the replay may never come
+            if self._pages is not None:
+                self._pages.advance()
+            if self._schedule is not None:
+                self._schedule.steps += tokens
+            return self._epoch != epoch
+
+        return commit
+
+    def _is_step(self, tokens: int) -> bool:
+        return self._schedule is None or self._schedule.is_step(tokens)
+
+    def _plan_write(self, held: Held, tokens: int, counts: Tensor | None, is_step: bool, may_wait: bool) -> None:
+        """All that a write needs from the host. Refusals come first."""
+        needed = self._needed(tokens, counts, may_wait)
+        added = require_pages([self], held.batch, tokens, counts, is_step) if self._shape.page else []
+        self._make_room(held, needed)
+        if self._pages is not None:
+            self._pages.claim(self._tensors["table"], held.spec, self._spans(self._pages, added, is_step))
+            self._pages.coming = added
+        if is_step:
+            self._evict_if_due(tokens)
+
+    def _spans(self, pages: Pages, added: list[int], is_step: bool) -> dict[int, Span]:
+        """The slots that a write changes, for each row that does not have them to itself yet."""
+        schedule, spans = self._schedule, {}
+        evicts = schedule is not None and (not is_step or schedule.is_due(max(added)))
+        budget = schedule.policy.budget if schedule is not None and evicts else NO_LIMIT
+        # The write that fixes a row's frame packs its first keys again.
+        open_up_to = self._stored_as.sinks + self._stored_as.recent if self._format._calibrated else -1
+        for row, (length, limit, count) in enumerate(zip(pages.lengths, pages.limits, added, strict=True)):
+            if length + count * (not is_step) > budget:
+                spans[row] = 0, budget + count * is_step
+            elif count and length + count > limit:
+                spans[row] = limit or (0 if length <= open_up_to else length), length + count
+        return spans
+
+    def _pages_wanted(self, added: list[int], is_step: bool) -> int:
+        assert isinstance(self._layout, Paged)
+        pages = self._pages
+        if pages is None or len(pages.rows) != len(added):
+            pages = Pages(self._layout.pool, [[]] * len(added), [0] * len(added))
+        spans = self._spans(pages, added, is_step)
+        return pages.wanted(spans) if spans else 0
+
+    def _settle_pages(self) -> None:
+        if self._pages is not None:
+            self._pages.settle(self._tensors["table"], self._recount())
+
+    def _bind_pool(self, held: Held) -> None:
+        """Give the layer empty rows in its pool."""
+        assert isinstance(self._layout, Paged)
+        pool = self._layout.pool
+        everything = self._describe_tokens(held, 1, pool.pages * pool.page_size)
+        description = {name: x for name, x in everything.items() if name in buffers.POOLED}
+        pool._bind(self._page_kind(held), lambda: buffers.allocate(description, held.spec, held.device, None))
+        self._pages = Pages(pool, [[]] * held.batch, [0] * held.batch)
+
+    def _needed(self, tokens: int, counts: Tensor | None = None, may_wait: bool = False) -> int:
+        """The longest row after a write, or a bound on it. Refuses a write that cannot fit."""
+        needed, shape = self._range[1] + tokens, self._shape
+        if self._schedule is not None:  # an eviction goes by the bound, and it is never full
+            return needed
+        full_at = None if shape.window else shape.most
+        # A loose bound is made exact before it refuses anything, or makes a long write grow the layer.
+        is_loose = counts is not None or self._range[0] != self._range[1]
+        if is_loose and needed > (full_at or (self.capacity if shape.grows and may_wait else NO_LIMIT)):
+            lengths = self._recount()
+            added = [tokens] * len(lengths) if counts is None else counts.tolist()
+            needed = max(map(sum, zip(lengths, added, strict=False))) if any(lengths) else max(added)
+        if full_at is not None and needed > full_at:
+            raise CacheError(
+                f"The cache has a capacity of {full_at} tokens, and this write needs {needed}. "
+                "Give it a larger capacity, or use a growable or ring layout."
+            )
+        return needed
+
+    def _make_room(self, held: Held, needed: int) -> None:
+        if held == self._held and (needed <= self.capacity or self.capacity == self._shape.most):
+            return
+        slots = min(self._layout._slots_for(needed), self._shape.most or NO_LIMIT)
+        if needed > slots and not held.spec.window and not self._schedule:
+            raise CacheError(f"The cache has a capacity of {slots} tokens, not {needed}.")
+        # Tensors made in inference mode could not be written outside it.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            if held == self._held:
+                self._install(held, buffers.widened(self._tensors, held.spec, slots))
+            else:
+                tensors = buffers.allocate(self._describe(held, slots), held.spec, held.device, self._rotary)
+                if held.spec.page:
+                    self._bind_pool(held)
+                self._install(held, tensors)
+                self._range[:] = 0, 0
+
+    def _make_room_for_queries(self, held: Held, query_heads: int) -> None:
+        if self.policy is None or not self.policy.queries:
+            return
+        if (kept := self._tensors.get("queries")) is not None and kept.shape[1] == query_heads:
+            return
+        if kept is not None and self._range[1]:
+            raise CacheError(f"The policy has kept queries of {kept.shape[1]} heads, but these have {query_heads}.")
+        if ops.is_recording(held.device):
+            raise CacheError("This policy keeps queries. Before a capture, pass num_query_heads to allocate().")
+        description = buffers.describe_queries(self.policy, held.spec, held.batch, query_heads, held.dtype)
+        with torch.inference_mode(False):
+            self._install(held, self._tensors | buffers.allocate(description, held.spec, held.device, None))
+
+    def _evict_if_due(self, tokens: int) -> None:
+        """Evict if these steps would use up the spare slots."""
+        if self._schedule is not None and self._schedule.is_due(tokens):
+            self._evict(None, self._range[1], None)
+
+    def _evict(self, draft: dict[str, Tensor] | None, longest: int, chunk: Chunk | None) -> None:
+        """Bring every row within the budget. A `draft` is a copy of the layer that has taken `chunk`."""
+        held, schedule, pages = self._held, self._schedule, self._pages
+        assert held is not None and schedule is not None
+        budget = schedule.policy.budget
+        if longest > budget:
+            with ops.running_on(held.device):
+                eviction = Eviction(self._ops, held.spec, held.dtype, schedule.policy, self._rotary, schedule.scale)
+                source = draft or (self._tensors if pages is None else self._copied(longest))
+                eviction.run(self._tensors if pages is None else source, source, longest, chunk)
+            if pages is not None:
+                pages.scatter(source, held.spec, budget)
+                own = {name: x for name, x in self._tensors.items() if name != "table"}
+                for name, x in buffers.first_slots(own, held.spec, budget).items():
+                    x.copy_(buffers.first_slots(source, held.spec, budget)[name])
+        if pages is not None:
+            if chunk is not None:
+                pages.advance()
+            pages.lengths = [min(length, budget) for length in pages.lengths]
+        added = 0 if chunk is None or chunk.counts is not None else longest - self._range[1]
+        self._range[:] = min(self._range[0] + added, budget), min(longest, budget)
+        schedule.steps = 0
+
+    def _bounds(self) -> Bounds:
+        assert self._held is not None
+        capacity = self.capacity
+        limit = NO_LIMIT if self._held.spec.window and capacity == self._shape.most else capacity
+        shortest, longest = (0, NO_LIMIT) if ops.is_recording(self._held.device) else self._range
+        return Bounds(shortest, longest, limit)
+
+    def _wrote(self, tokens: int, counts: Tensor | None) -> None:
+        assert self._held is not None
+        if ops.is_recording(self._held.device):
+            return
+        self._range[1] += tokens
+        if self._pages is not None:
+            self._pages.advance()
+        if self._schedule is not None:
+            self._schedule.steps = self._schedule.steps + tokens if self._schedule.is_step(tokens) else 0
+        if counts is None:
+            self._range[0] += tokens
+        elif counts.is_cpu:
+            self._recount()
+
+
+def require_pages(
+    layers: Iterable[Planning], batch: int, tokens: int, counts: Tensor | None = None, is_step: bool | None = None
+) -> list[int]:
+    """Refuse a write that the layers' pools cannot take from all of them. Returns each row's tokens, or a bound."""
+    paged = [(layer, layer.layout.pool) for layer in layers if isinstance(layer.layout, Paged)]
+    if not paged:
+        return []
+
+    def wanted(added: list[int]) -> Counter[Pool]:
+        pages = Counter[Pool]()
+        for layer, pool in paged:
+            pages[pool] += layer._pages_wanted(added, layer._is_step(tokens) if is_step is None else is_step)
+        return pages
+
+    # A decode step does not wait to learn which rows are padding, unless it would otherwise be refused.
+    added = [tokens] * batch if counts is None or (tokens == 1 and not counts.is_cpu) else counts.int().tolist()
+    if any(pages > pool.free for pool, pages in wanted(added).items()):
+        for layer, _ in paged:
+            layer._settle_pages()
+        added = added if counts is None else counts.int().tolist()
+        for pool, pages in wanted(added).items():
+            pool._require(pages)
+    return added
