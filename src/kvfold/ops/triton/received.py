@@ -18,7 +18,8 @@ def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, pow
     batch, heads, tokens, dim = k.shape
     group = q.shape[1] // heads
     rows = q.shape[2] * group // merged
-    plan = plan_scores(dim, k.dtype, rows)
+    # Each merged head has its own tile of queries in shared memory, so many of them need the narrowest.
+    plan = plan_scores(dim, k.dtype, rows if merged <= 4 else 1)
     tiles, blocks = -(-rows // plan.rows), -(-tokens // plan.block)
     splits = max(min(512 // (batch * heads * tiles), blocks // 4), 1)
     inputs = (strided(q), strided(k), reach.int().contiguous())

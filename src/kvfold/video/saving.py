@@ -1,0 +1,91 @@
+"""A video cache in a saved file: its histories as ordinary layers, and the rest beside them. See `docs/video.md`."""
+
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from .. import saving
+from ..errors import require_int
+from ..saving import Saved
+from . import history
+from .cache import ChunkCache
+from .layer import ChunkLayer
+from .policies import Compress, Roll
+
+_POLICIES = {"compress": Compress, "roll": Roll}
+
+
+def snapshot(layers: ChunkCache) -> Saved:
+    description, tensors = saving.snapshot([layer._history for layer in layers])
+    description["video"] = []
+    for index, layer in enumerate(layers):
+        line, policy = layer._timeline, None
+        if layer.policy is not None:
+            policy = {
+                "kind": "roll" if isinstance(layer.policy, Roll) else "compress",
+                "settings": asdict(layer.policy),
+            }
+        description["video"].append(
+            {name: getattr(line, name) for name in ("chunk_tokens", "max_chunks", "max_active")}
+            | {"token_axis": layer._token_axis, "policy": policy, "chunks": line.ids, "clean": line.clean}
+        )
+        tensors |= {f"video.{index}.{name}": x.to("cpu", copy=True) for name, x in _live_views(layer).items()}
+    return Saved(description, tensors)
+
+
+def restore(saved: Saved, device: torch.device | str, backend: str | None) -> ChunkCache:
+    """Call it within `saving.reading`, which turns what a damaged file raises into a `CacheError`."""
+    count = len(saved.description["video"])
+    if count != len(saved.description["layers"]):
+        raise ValueError("its two lists of layers differ in length")
+    return ChunkCache([_restore_layer(saved, index, device, backend) for index in range(count)])
+
+
+def _live_views(layer: ChunkLayer) -> dict[str, Tensor]:
+    """What is in use of the tensors beside the history's."""
+    line, views = layer._timeline, {}
+    if layer._is_packed:
+        for order, index in enumerate(range(line.clean, len(line.ids))):
+            views[f"active.{order}.keys"], views[f"active.{order}.values"] = layer._active_slots(index)
+    if isinstance(layer.policy, Compress) and line.ids:
+        views["positions"] = layer.get_buffer("positions")[:, :, : line.held(len(line.ids))]
+    return views
+
+
+def _restore_layer(saved: Saved, index: int, device: torch.device | str, backend: str | None) -> ChunkLayer:
+    entry, stored = saved.description["video"][index], saving.restore(saved, index, device, backend, None, None)
+    policy = entry["policy"] and _POLICIES[entry["policy"]["kind"]](**entry["policy"]["settings"])
+    sizes = (entry["chunk_tokens"], entry["max_chunks"])
+    layer = ChunkLayer(*sizes, stored.format, policy, entry["max_active"], token_axis=entry["token_axis"])
+    if history.settings(stored) != history.settings(layer._history):
+        raise ValueError("its history does not match its chunks")
+    layer._history, line = stored, layer._timeline
+    require_int("clean", entry["clean"], 0)
+    for order, chunk in enumerate(entry["chunks"]):  # as they came, so that the same rules apply
+        if line.index_to_write(chunk) != order:
+            raise ValueError("it has a chunk twice")
+        line.admit(chunk)
+        line.clean = min(order + 1, entry["clean"])
+
+    held = history.held(stored)
+    length = line.held(line.clean if layer._is_packed else len(line.ids)) + layer._gap
+    if line.clean != entry["clean"] or (line.ids if held is None else not history.is_whole(stored, length)):
+        raise ValueError("its counters do not match its chunks")
+    if held is not None:
+        layer._allocate(held)
+    views, tensors = _live_views(layer), saved.under(f"video.{index}.")
+    if {name: (x.shape, x.dtype) for name, x in tensors.items()} != {n: (x.shape, x.dtype) for n, x in views.items()}:
+        raise ValueError("its tensors do not match its description")
+    if (positions := tensors.get("positions")) is not None:
+        _verify_positions(positions, len(line.ids) * line.chunk_tokens, len(line.active) * line.chunk_tokens)
+    for name, view in views.items():
+        view.copy_(tensors[name])
+    return layer
+
+
+def _verify_positions(positions: Tensor, seen: int, active: int) -> None:
+    is_rising = (positions[..., 0] >= 0).all() and (positions[..., 1:] > positions[..., :-1]).all()
+    has_active = not active or (positions[..., -active] == seen - active).all()
+    if not (is_rising and has_active and positions.max() < seen):
+        raise ValueError("its positions are out of order")
