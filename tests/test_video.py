@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from random import Random
 
 import pytest
 import torch
@@ -199,8 +200,7 @@ def test_a_large_group_of_query_heads():
 @pytest.mark.parametrize("policy", [Compress(), Roll(110, 2)])
 def test_the_kernels_on_many_tiles(format, policy):
     video = follow(330, 4, format, policy, max_active=2)
-    play(video, format, 2, 7, lambda moves: moves[0] if len(moves) > 2 and moves[0] == video.seen else None,
-         batch=2, heads=(6, 2), dim=128, dtype=torch.bfloat16)  # fmt: skip
+    play(video, format, 2, 7, Random(0).choice, batch=2, heads=(6, 2), dim=128, dtype=torch.bfloat16)
     assert len(video.evictions) == 3
 
 
@@ -365,7 +365,7 @@ def test_importing_it_loads_no_other_library():
     """What torch loads for itself is not ours."""
     code = (
         "import sys, torch; before = set(sys.modules); import kvfold.video; "
-        "print({'diffusers', 'transformers', 'triton'} & set(sys.modules) - before)"
+        "print({'diffusers', 'transformers', 'triton', 'numba'} & set(sys.modules) - before)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 

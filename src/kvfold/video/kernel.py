@@ -1,7 +1,7 @@
 """Decode a whole packed history, with the Hadamard transform on the tensor cores. Its twin is `unpack`.
 
-Every denoising step decodes every token, and `unpack`'s butterflies then cost a fifth of the attention. Here the
-codes themselves are multiplied by the matrix of signs, which is exact, and are scaled afterwards.
+Every denoising step decodes every token, so `unpack`'s butterflies and table of positions add up. Here the codes
+themselves are multiplied by the matrix of signs, which loses nothing, and are scaled afterwards.
 """
 
 import torch
@@ -14,8 +14,8 @@ from ..ops.triton.codecs import load_scales, load_words, plane_of, plane_unit, p
 from ..ops.triton.common import T, padded, record_of, slot_of
 from ..ops.triton.frame import GAIN, MEAN, SIGN, load_row
 
-# Tokens in a tile, warps, and the most programs. Each program builds the matrix, so each takes many tiles.
-PLAN = (64, 4, 1056)
+# Tokens in a tile, warps, and the most programs: one wave on an H100, since each program builds the matrix anew.
+PLAN = (64, 4, 264)
 
 
 def decode(state: State, spec: Spec, count: int, gap: int, k: Tensor, v: Tensor) -> None:

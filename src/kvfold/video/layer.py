@@ -72,7 +72,7 @@ class ChunkLayer(nn.Module):
 
     @property
     def backend(self) -> str | None:
-        """`"triton"` or `"reference"`: what packs and scores. None until the layer has a device."""
+        """What packs and scores, such as `"triton"`. None until the layer has a device."""
         return self._history.backend
 
     @property
