@@ -24,7 +24,7 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load mla throughput quality eviction endless
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load mla paging throughput video cpu quality eviction endless
 
 bench-kvpress:
 	$(PYTHON) -m venv .venv-kvpress

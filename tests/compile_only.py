@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import kvfold
-from kvfold import Ring, Static, ops
+from kvfold import Paged, Pool, Ring, Static, ops
 
 
 def compile_instead_of_launching(capability):
@@ -35,7 +35,7 @@ def main(capability):
     for format, layout, dtype, dim, counts, options in [
         ("int4", Static(512), torch.bfloat16, 128, (1, 40), {}),
         ("fp8", Ring(64, sinks=4), torch.float16, 48, (3,), {"softcap": 30.0, "sink_logits": torch.zeros(8)}),
-        ("k4v2", Static(512), torch.float32, 16, (1,), {}),
+        ("k4v2", Paged(Pool(4, 16)), torch.float32, 16, (1,), {}),
         ("plain-int8", Static(512, token_major=True), torch.float16, 64, (1,), {}),
         ("exact", Ring(64), torch.bfloat16, 256, (1, 40), {}),
     ]:

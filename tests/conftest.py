@@ -38,8 +38,41 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture(params=["reference", "triton", "numba"])
 def backend(request):
+    if request.param == "numba" and (
+        torch.cuda.is_available() or any(x in request.node.nodeid for x in ("mla", "latent"))
+    ):
+        pytest.skip("Numba serves ordinary layers on a CPU")
     if request.param == "triton":
         pytest.importorskip("triton")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    import transformers as tf
+
+    from kvfold import cli
+    from models import tiny
+
+    folder, tokenizer = tmp_path_factory.mktemp("model"), tf.AutoTokenizer.from_pretrained(cli.DEFAULT_MODEL)
+    tokenizer.save_pretrained(folder)
+    tiny(vocab_size=len(tokenizer), max_position_embeddings=2000).save_pretrained(folder)
+    return ["--model", folder, "--max-new-tokens", 4]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs it in this process. Returns its exit code, stdout and stderr."""
+
+    from kvfold import cli
+
+    def call(*args):
+        monkeypatch.setattr("sys.argv", ["kvfold", *map(str, args)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -40,14 +40,14 @@ def auto(q, ages, k, positions, frequencies):
     weights = (torch.cat([moved.real, moved.imag], 2) @ k.T / k.shape[1] ** 0.5).softmax(2)
     age, forecast = positions[-1] - positions, weights.square().mean((0, 1)).sqrt()
     forecast[:4] = 0
-    score = _mean_of_neighbours(forecast, 3) * (256 / (age + 1)).sqrt()
+    score = _mean_of_neighbours(forecast, 3) * (256 / (age + 1)) ** 0.75
 
     def standard(x):
         return torch.cat([x[:4] * 0, (x[4:] - x[4:].mean()) / x[4:].std(correction=0)])
 
     rarity = standard(keydiff(q, k))
     far = score[4:][age[4:] >= 256].sum()
-    score[4:] += 3 * far**2 / score[4:].sum() * standard(rarity + _mean_of_neighbours(rarity, 5))[4:].softmax(0)
+    score[4:] += far**2 / score[4:].sum() * standard(rarity + _mean_of_neighbours(rarity, 5))[4:].softmax(0)
     return score
 
 

@@ -3,8 +3,10 @@
 from hypothesis import strategies as st
 
 from kvfold import Format, Growable, Ring, Static
-from oracle import FORMATS
+from oracle import DEVICE, FORMATS
 
+# Those that are quick enough for many examples.
+backends = st.sampled_from(["reference", "numba"] if DEVICE == "cpu" else ["reference"])
 names = st.sampled_from(FORMATS)
 formats = names | st.builds(Format, names, st.integers(0, 5), st.integers(0, 20))
 layouts = st.one_of(

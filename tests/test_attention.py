@@ -19,7 +19,7 @@ from oracle import (
     tokens,
     window_of,
 )  # fmt: skip
-from strategies import formats, layouts
+from strategies import backends, formats, layouts
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
 
@@ -44,10 +44,12 @@ def padding(shape, count, is_padded):
     return (torch.rand(shape["batch"], count) < torch.rand(shape["batch"], 1) + 0.2).to(DEVICE) if is_padded else None
 
 
-@given(formats, layouts, shapes(), chunks, st.booleans(), st.booleans())
-def test_attention_is_dense_attention_over_what_is_stored(format, layout, shape, chunks, capped, has_sinks):
+@given(backends, formats, layouts, shapes(), chunks, st.booleans(), st.booleans())
+def test_attention_is_dense_attention_over_what_is_stored(
+    backend_name, format, layout, shape, chunks, capped, has_sinks
+):
     torch.manual_seed(0)
-    layer = KVLayer(format, layout, backend="reference")
+    layer = KVLayer(format, layout, backend=backend_name)
     options = {
         "softcap": 3.0 if capped else None,
         "sink_logits": torch.randn(shape["heads"][0]).to(DEVICE) if has_sinks else None,
@@ -56,10 +58,10 @@ def test_attention_is_dense_attention_over_what_is_stored(format, layout, shape,
         check_write(layer, *tokens(count, **shape), padding(shape, count, is_padded), **options)
 
 
-@given(formats, layouts, shapes(), chunks)
-def test_update_serves_attention_of_your_own(format, layout, shape, chunks):
+@given(backends, formats, layouts, shapes(), chunks)
+def test_update_serves_attention_of_your_own(backend_name, format, layout, shape, chunks):
     torch.manual_seed(0)
-    layer = KVLayer(format, layout, backend="reference")
+    layer = KVLayer(format, layout, backend=backend_name)
     for count, is_padded in chunks:
         (q, k, v), valid = tokens(count, **shape), padding(shape, count, is_padded)
         wanted = expected(layer, q, k, v, valid)
@@ -68,10 +70,10 @@ def test_update_serves_attention_of_your_own(format, layout, shape, chunks):
         assert_close(out if valid is None else out * valid[:, None, :, None], wanted)
 
 
-@given(formats, layouts, st.integers(1, 40), st.integers(0, 90))
-def test_attend_treats_its_queries_as_the_newest_tokens(format, layout, count, earlier):
+@given(backends, formats, layouts, st.integers(1, 40), st.integers(0, 90))
+def test_attend_treats_its_queries_as_the_newest_tokens(backend_name, format, layout, count, earlier):
     torch.manual_seed(0)
-    layer, (q, k, v) = KVLayer(format, layout, backend="reference"), tokens(earlier + count, batch=2)
+    layer, (q, k, v) = KVLayer(format, layout, backend=backend_name), tokens(earlier + count, batch=2)
     layer.append(k, v)
     keys, values, positions = layer.read()
     rule, q_at = window_of(layer), torch.arange(earlier, earlier + count, device=DEVICE).expand(2, -1)
@@ -229,6 +231,17 @@ def test_the_kernels_refuse_a_backward_pass():
     out = KVLayer(backend="triton")(*(x.requires_grad_() for x in tokens(1)))
     with pytest.raises(kvfold.CacheError, match="reference"):
         out.sum().backward()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")
+def test_a_cpu_layer_says_when_gradients_take_it_to_the_reference():
+    layer, inputs = KVLayer("int8"), [x.requires_grad_() for x in tokens(3)]
+    layer(*inputs).sum().backward()
+    assert layer.backend == "reference" and inputs[0].grad.any()
+    layer(*tokens(1))
+    assert layer.backend == "numba"
+    with pytest.raises(kvfold.CacheError, match="reference"):
+        KVLayer(backend="numba")(*inputs).sum().backward()
 
 
 def test_autocast_does_not_round_the_arithmetic():

@@ -9,31 +9,7 @@ import torch
 import transformers as tf
 
 import kvfold
-from kvfold import cli
 from kvfold.formats import NAMES
-from models import tiny
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("model"), tf.AutoTokenizer.from_pretrained(cli.DEFAULT_MODEL)
-    tokenizer.save_pretrained(folder)
-    tiny(vocab_size=len(tokenizer), max_position_embeddings=2000).save_pretrained(folder)
-    return ["--model", folder, "--max-new-tokens", 4]
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """Runs it in this process. Returns its exit code, stdout and stderr."""
-
-    def call(*args):
-        monkeypatch.setattr("sys.argv", ["kvfold", *map(str, args)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_a_document_is_read_once_and_asked_about_later(command, tmp_path):
@@ -153,7 +129,7 @@ def test_bench_prints_json_or_tables(command):
     results = json.loads(out)
     assert (code, list(results)) == (
         0,
-        ["machine", "attention", "writes", "memory", "generate", "load", "mla", "throughput"],
+        ["machine", "attention", "writes", "memory", "generate", "load", "mla", "paging", "throughput", "video"],
     )
     assert results["machine"]["torch"] == torch.__version__
     assert all(row["speedup"] == row["peer_us"] / row["attend_us"] for row in results["attention"])

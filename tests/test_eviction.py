@@ -23,7 +23,7 @@ from kvfold import (
     Streaming,
 )
 from oracle import DEVICE, FORMATS, assert_close, assert_unchanged, cut, dense, snapshot, tokens
-from strategies import formats
+from strategies import backends, formats
 
 SMALL = {"sinks": 2, "recent": 4, "interval": 5}
 POLICIES = [RKV, SnapKV, KeyDiff, Streaming, Auto]
@@ -93,9 +93,9 @@ writes = st.lists(st.sampled_from([[1] * 7, [1], [3], [20]]), min_size=2, max_si
 )
 
 
-@given(st.sampled_from(POLICIES), formats, layouts, writes)
-def test_any_policy_format_and_layout(kind, format, layout, sizes):
-    run_against_the_oracle("reference", kind, format, layout, sizes)
+@given(backends, st.sampled_from(POLICIES), formats, layouts, writes)
+def test_any_policy_format_and_layout(name, kind, format, layout, sizes):
+    run_against_the_oracle(name, kind, format, layout, sizes)
 
 
 @settings(max_examples=8 if DEVICE == "cuda" else 2)

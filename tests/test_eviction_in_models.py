@@ -79,11 +79,11 @@ def test_chunks_second_turns_and_saving(tmp_path, family, changes):
         layer.layout != kvfold.Growable() for layer in cache._core
     ]
     cache.save(tmp_path / "cache", ids)
-    ids, nbytes = torch.cat([ids, prompt(15)["input_ids"]], 1), cache.nbytes
+    ids, nbytes = torch.cat([ids, prompt(15)["input_ids"]], 1), cache._core.nbytes
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     loaded = kvfold.load(tmp_path / "cache", model)
     assert_same_run(run(generate, inputs, loaded), run(generate, inputs, cache), 0)
-    assert cache.nbytes == nbytes and held(cache)[-1][0, 0, -1] == 74 + 15 + 10
+    assert cache._core.nbytes == nbytes and held(cache)[-1][0, 0, -1] == 74 + 15 + 10
 
 
 def test_drafts_count_as_steps():

@@ -17,7 +17,15 @@ def test_the_hand_written_decoder(capsys):
     assert "bytes of cache" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md", "docs/layers.md", "docs/eviction.md"])
+def test_many_questions_about_one_document(monkeypatch):
+    monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
+    names = runpy.run_path(ROOT / "examples" / "shared_document.py")
+    assert all(cache.get_seq_length() > names["shared"].get_seq_length() > 1000 for cache in names["caches"])
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("transformers", "layers", "eviction", "paging"))]
+)
 def test_the_code_in_a_page(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())

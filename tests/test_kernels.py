@@ -1,4 +1,4 @@
-"""Each Triton kernel against its PyTorch twin, on the same state."""
+"""Each Triton and Numba kernel against its PyTorch twin, on the same state."""
 
 import pytest
 import torch
@@ -6,8 +6,6 @@ import torch
 import kvfold
 from kvfold import Format, Growable, KVLayer, Ring, Static
 from oracle import DEVICE, FORMATS, assert_close, check_write, cut, relative_error, tokens
-
-pytest.importorskip("triton")
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # Each line changes several things at once: the interpreter is slow, and a GPU compiles each anew.
@@ -29,6 +27,12 @@ CASES = [
 WRITES = ((66, 30), (3, 0), (130, 0), (1, 1), (1, 0))
 
 
+@pytest.fixture(params=["triton", "numba"] if DEVICE == "cpu" else ["triton"])
+def kernels(request):
+    pytest.importorskip(request.param)
+    return request.param
+
+
 def twin_of(layer):
     twin = layer.fork()
     twin._backend = "reference"
@@ -36,10 +40,10 @@ def twin_of(layer):
 
 
 @pytest.mark.parametrize(("format", "layout", "dtype", "heads", "dim", "value_dim", "options"), CASES)
-def test_kernels_match_their_twins_and_the_oracle(format, layout, dtype, heads, dim, value_dim, options):
+def test_kernels_match_their_twins_and_the_oracle(kernels, format, layout, dtype, heads, dim, value_dim, options):
     if "sink_logits" in options:
         options = options | {"sink_logits": torch.randn(heads[0]).to(DEVICE)}
-    layer = KVLayer(format, layout, backend="triton")
+    layer = KVLayer(format, layout, backend=kernels)
     for count, padding in WRITES:
         q, k, v = tokens(count, 2, heads, dim, value_dim, dtype)
         valid = torch.arange(count, device=DEVICE) >= torch.tensor([[0], [padding]], device=DEVICE) if padding else None
@@ -52,15 +56,15 @@ def test_kernels_match_their_twins_and_the_oracle(format, layout, dtype, heads, 
     for ours, theirs in zip(layer.read(), twin_of(layer).read(), strict=True):
         assert_close(ours, theirs)
     assert_close(layer.attend(q[:, :, -1:], **options), twin_of(layer).attend(q[:, :, -1:], **options))
-    assert layer.backend == "triton"
+    assert layer.backend == kernels
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_both_back_ends_write_the_same_bytes(format):
+def test_both_back_ends_write_the_same_bytes(kernels, format):
     """With an odd head size there is no rotation, and with few tokens no statistics, to round differently."""
     _, k, v = tokens(7, batch=2, dim=33)
     k[0, 0, 0], k[0, 0, 1], v[1] = 0, 3, v[1] * torch.logspace(-4, 4, 33, device=DEVICE)
-    layers = [KVLayer(Format(format, sinks=0, recent=0), Static(7), backend=name) for name in ("triton", "reference")]
+    layers = [KVLayer(Format(format, sinks=0, recent=0), Static(7), backend=name) for name in (kernels, "reference")]
     for layer in layers:
         layer.append(k, v)
     for (name, ours), (_, theirs) in zip(*(layer.named_buffers() for layer in layers), strict=True):
@@ -68,11 +72,11 @@ def test_both_back_ends_write_the_same_bytes(format):
 
 
 @pytest.mark.parametrize("chunks", [[200], [20, 40, 1, 1, 7], [2, 66, 1]])
-def test_both_back_ends_measure_the_same_frame(chunks):
+def test_both_back_ends_measure_the_same_frame(kernels, chunks):
     q, k, v = tokens(sum(chunks), heads=(2, 1), dim=16)
     k[..., 3], k[..., 7], q[..., 3] = k[..., 3] * 30, k[..., 7] + 200, q[..., 3] / 30
     rotary = kvfold.Rotary(1e6 ** -(torch.arange(8) / 8))
-    layers = [KVLayer("int4", Static(200), rotary=rotary, backend=name) for name in ("triton", "reference")]
+    layers = [KVLayer("int4", Static(200), rotary=rotary, backend=name) for name in (kernels, "reference")]
     for layer in layers:
         for index, count in enumerate(chunks):
             layer(*cut((q, k, v), sum(chunks[:index]), sum(chunks[:index]) + count))
@@ -81,9 +85,23 @@ def test_both_back_ends_measure_the_same_frame(chunks):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-def test_half_precision_products_follow_the_size_of_the_inputs(size):
+def test_half_precision_products_follow_the_size_of_the_inputs(kernels, size):
     q, k, v = tokens(150, dtype=BF16)
-    layer = KVLayer("int4", backend="triton")
+    layer = KVLayer("int4", backend=kernels)
     layer.append(k * size, v * size)
     q = q[:, :, -1:] / size
     assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 2**-7  # the interpreter truncates to bf16
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")
+@pytest.mark.parametrize(("threads", "layout"), [(1, Growable()), (2, Ring(5000)), (3, Growable(token_major=True))])
+def test_numba_shares_a_long_row_among_no_more_threads_than_torch_has(monkeypatch, threads, layout):
+    from kvfold.ops.numba import launching
+
+    used, attend = set(), launching.attend
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(launching, "attend", lambda *args: (used.add(args[-2:]), attend(*args)))
+    layer = KVLayer("int4", layout)
+    layer.append(*tokens(6000, heads=(16, 2), dim=64)[1:])
+    check_write(layer, *tokens(4, heads=(16, 2), dim=64), softcap=9.0)
+    assert len(used) == threads

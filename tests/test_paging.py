@@ -12,7 +12,7 @@ import kvfold
 from kvfold import RKV, Auto, Cache, CacheError, Format, Growable, KVLayer, Paged, Pool, Ring, Static, Streaming
 from models import MIXED, assert_same_run, eager, prompt, run, tiny
 from oracle import DEVICE, FORMATS, assert_close, check_write, cut, needs_gpu, tokens
-from strategies import formats
+from strategies import backends, formats
 
 SMALL = {"sinks": 2, "recent": 4, "interval": 5}
 
@@ -49,14 +49,16 @@ actions = st.one_of(
 policies = st.sampled_from([None, None, RKV(20, **SMALL), Auto(33, **SMALL), Streaming(16, renumber=True, **SMALL)])
 
 
-@given(formats, policies, st.booleans(), st.lists(st.tuples(st.integers(0, 3), actions), min_size=4, max_size=12))
-def test_any_history_equals_a_contiguous_layers(format, policy, token_major, history):
+@given(
+    backends, formats, policies, st.booleans(), st.lists(st.tuples(st.integers(0, 3), actions), min_size=4, max_size=12)
+)
+def test_any_history_equals_a_contiguous_layers(name, format, policy, token_major, history):
     torch.manual_seed(0)
     if isinstance(policy, Streaming):
         format = Format(getattr(format, "name", format), sinks=2)
     pool, rotary = Pool(400, 16), kvfold.Rotary([0.5, 0.01])
     layouts = Paged(pool, token_major=token_major), Growable()
-    pairs = [[KVLayer(format, layout, policy, rotary=rotary, backend="reference") for layout in layouts]]
+    pairs = [[KVLayer(format, layout, policy, rotary=rotary, backend=name) for layout in layouts]]
     for which, action in [(0, ("write", 21, False)), *history]:
         apply(pairs, which % len(pairs), *action)
         for pair in pairs:

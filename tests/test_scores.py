@@ -143,7 +143,7 @@ def test_auto_scores_as_its_manual_says(backend):
     group = q[0, : q.shape[1] // k.shape[1]].double().cpu()
 
     layer(*cut((q, k, k), 0, 400))
-    ages = torch.tensor([*range(8), *range(8, 8 + 3 * 120, 3)])
+    ages = torch.tensor([*range(8), *(8 + i + i * i * (400 - 128) // 120**2 for i in range(120))])
     first = head(group[:, 399 - ages], ages, k[0, 0, :400].double().cpu(), torch.arange(400))
     torch.testing.assert_close(seen[0][0, 0].double().cpu(), first, atol=1e-6, rtol=2e-3)
 
@@ -151,5 +151,5 @@ def test_auto_scores_as_its_manual_says(backend):
     layer(*cut((q, k, k), 400, 408))
     positions = torch.cat([old, torch.arange(400, 408)])
     second = head(group[:, 407 - ages[:8]], ages[:8], k[0, 0].double().cpu()[positions], positions)
-    second[:236] += (first[old[:236]] - second[:236]) * math.exp(-8 / 256)
+    second[:236] += (first[old[:236]] - second[:236]) * math.exp(-8 / 128)
     torch.testing.assert_close(seen[1][0, 0].double().cpu(), second, atol=1e-6, rtol=2e-3)

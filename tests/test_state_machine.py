@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import kvfold
 from kvfold import Cache, CacheError, Growable, KVLayer, Ring, Static
 from oracle import DEVICE, assert_unchanged, check_write, snapshot, tokens, window_of
-from strategies import formats, layouts
+from strategies import backends, formats, layouts
 
 # How far a vector may be from the original, as a share of its length. A wrong token would be at 1.4.
 SLOP = {"exact": 0, "fp8": 0.15, "int8": 0.04, "plain-int8": 0.04, "int4": 0.6, "k8v4": 0.6, "k4v2": 0.95}
@@ -35,10 +35,10 @@ class Row:
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(format=formats, layout=layouts)
-    def start(self, format, layout):
+    @initialize(format=formats, layout=layouts, backend=backends)
+    def start(self, format, layout, backend):
         torch.manual_seed(0)
-        self.layer, self.rows, self.parent = KVLayer(format, layout, backend="reference"), [Row(), Row()], None
+        self.layer, self.rows, self.parent = KVLayer(format, layout, backend=backend), [Row(), Row()], None
 
     def refuses(self, action):
         before = snapshot(self.layer)
@@ -90,7 +90,7 @@ class Machine(RuleBasedStateMachine):
     def reload(self):
         with tempfile.TemporaryDirectory() as folder:
             Cache([self.layer]).save(Path(folder, "cache"))
-            (loaded,) = kvfold.load(Path(folder, "cache"), device=DEVICE, backend="reference")
+            (loaded,) = kvfold.load(Path(folder, "cache"), device=DEVICE, backend=self.layer.backend)
         assert all(map(torch.equal, loaded.read(), self.layer.read()))
         self.layer = loaded
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import mla
+    from . import mla, video
     from .cache import Cache
     from .conversion import convert
     from .errors import CacheError
@@ -39,6 +39,7 @@ __all__ = [
     "load",
     "mla",
     "update_cache",
+    "video",
 ]
 
 # Names load on first use, so that importing the package, or asking the command for help, needs no torch.
@@ -57,8 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "mla":
-        return import_module(f"{__name__}.mla")
+    if name in ("mla", "video"):
+        return import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)

@@ -23,17 +23,17 @@ def attend(
     """Attend the history and the chunk's own tokens; then, with `keep`, store them."""
     q, k, v, counts = chunk
     assert q is not None
-    tracked = [x for x in (q, k, v, softmax.sink_logits) if x is not None and x.requires_grad]
-    needs_grad = bool(tracked) and torch.is_grad_enabled()
+    needs_grad = tracked(q, k, v, softmax.sink_logits)
     if needs_grad and backend is not reference:
         with torch.no_grad():
             out = attend(backend, state, spec, chunk, softmax, bounds, keep)
-        return without_backward(out, tracked)
+        return without_backward(out, needs_grad)
     if torch.compiler.is_exporting():  # the one way that has no branch on the number of tokens
         return backend.step(state, spec, chunk, softmax, bounds, keep)
 
     tokens, end = q.shape[2], bounds.longest + q.shape[2]
-    fits_sdpa = k is not None and (backend is reference or tokens > FEW) and _suits_sdpa(q, spec, softmax)
+    prefers_sdpa = not backend.__name__.endswith("triton")
+    fits_sdpa = k is not None and (prefers_sdpa or tokens > FEW) and _suits_sdpa(q, spec, softmax)
     sees_all = not spec.window or end <= spec.window
     is_dense = sees_all and bounds.shortest == bounds.longest and counts is None
     if fits_sdpa and sees_all and bounds.longest == 0 and tokens > 1:
@@ -46,13 +46,18 @@ def attend(
         return sdpa(q, keys, values, scale=softmax.scale, enable_gqa=True)
     elif tokens <= FEW:
         return backend.step(state, spec, chunk, softmax, bounds, keep)
-    elif fits_sdpa and backend is reference and _fits_one_mask(q, state, spec, bounds):
-        out = _masked_sdpa(state, spec, chunk, softmax, bounds)
+    elif fits_sdpa and prefers_sdpa and _fits_one_mask(q, state, spec, bounds):
+        out = _masked_sdpa(backend, state, spec, chunk, softmax, bounds)
     else:
         out = _in_blocks(backend, state, spec, chunk, softmax, bounds)
     if keep:
         backend.store(state, spec, chunk, bounds)
     return out
+
+
+def tracked(*inputs: Tensor | None) -> list[Tensor]:
+    """Those that autograd is following."""
+    return [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _suits_sdpa(q: Tensor, spec: Spec, softmax: Softmax) -> bool:
@@ -72,11 +77,13 @@ def _fits_one_mask(q: Tensor, state: State, spec: Spec, bounds: Bounds) -> bool:
     )
 
 
-def _masked_sdpa(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds) -> Tensor:
+def _masked_sdpa(
+    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds
+) -> Tensor:
     q, k, v, _ = chunk
     assert q is not None and k is not None and v is not None
     held, new = history_positions(state, spec, bounds), chunk_positions(state.lengths, q.shape[2], None)
-    keys, values = reference.unpack(state, spec, held, q.dtype)
+    keys, values = backend.unpack(state, spec, held, q.dtype)
     mask = visible(new, torch.cat([held, new], 1), spec)[:, None]
     return sdpa(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), mask, scale=softmax.scale, enable_gqa=True)
 

@@ -19,8 +19,8 @@ from .ops.state import EXACT, FLOOR, LENGTH, Chunk, Spec, State
 from .policies import Policy, Tokens
 from .policies.tokens import Queries
 
-# Queries are drawn from a long write at most this many tokens apart.
-STRIDE = 4
+# Queries are drawn from at most this many of a long write's newest tokens.
+SPAN = 512
 
 
 class Eviction(NamedTuple):
@@ -88,8 +88,9 @@ class Eviction(NamedTuple):
             and (drawn := min(self.policy._DRAWN, chunk.q.shape[2] - ring)) > 0
         ):
             counts = torch.full_like(state.lengths, chunk.q.shape[2]) if chunk.counts is None else chunk.counts[:, None]
-            stride = ((counts - ring) // self.policy._DRAWN).clamp(1, STRIDE)
-            more = ring + torch.arange(drawn, device=ages.device, dtype=torch.int32) * stride
+            # Side by side at first, and then ever further apart.
+            steps, most = torch.arange(drawn, device=ages.device, dtype=torch.int32), self.policy._DRAWN
+            more = ring + steps + steps**2 * (counts.clamp(max=SPAN) - ring - most).clamp(min=0) // most**2
             index = (counts - 1 - more).clamp(min=0).long()[:, None, :, None]
             vectors = torch.cat([vectors, chunk.q.take_along_dim(index, 2)], 2)
             ages = torch.cat([ages, torch.where(more < counts, more, -1)], 1)

@@ -27,7 +27,8 @@ class KVLayer(Editing):
 
     A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead.
 
-    The Triton kernels run on a CUDA device, and their PyTorch twins elsewhere; `backend` overrides that.
+    Triton kernels run on a CUDA device, Numba ones on a CPU, and their PyTorch twins elsewhere;
+    `backend` overrides that.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class KVLayer(Editing):
             k, v, valid, held = self._accept(k, v, valid)
         checks.queries(q, held, (q if k is None else k).shape[2])
         softmax = checks.softmax(q, scale, softcap, sink_logits)
+        self.__dict__["_is_tracking"] = bool(attention.tracked(q, k, v, sink_logits))
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             if k is None:

@@ -11,6 +11,7 @@ from .errors import CacheError
 from .formats import Format
 from .layouts import Pool
 from .policies import Policy
+from .video.saving import restore as restore_video
 
 
 def load(
@@ -26,17 +27,22 @@ def load(
     """Open a saved cache, which then continues bit for bit.
 
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
-    devices. Without one it is a `Cache` on `device`. A `format` or a `policy`, if given, must be the file's; a
-    policy of your own class must be given. Paged layers are saved as growable ones, and with a `pool`
-    every growable layer without a window is put into it.
+    devices. Without one it is a `Cache`, or a `video.ChunkCache`, on `device`. A `format` or a `policy`, if given,
+    must be the file's; a policy of your own class must be given. Paged layers are saved as growable ones, and with
+    a `pool` every growable layer without a window is put into it.
     """
     with saving.reading(path) as saved:
+        is_video = "video" in saved.description
+        if is_video and (model, policy, pool) != (None, None, None):
+            raise CacheError("It is a video cache, which takes no model, policy or pool.")
         entries = saved.description["layers"]
         for found in (Format(**entry["format"]) for entry in entries):
             if format not in (None, found, found.name):
                 raise CacheError(f"It is stored as {found}, not {format!r}. Load it as it is, then kvfold.convert it.")
         if policy is not None and not any(entry["policy"] for entry in entries):
             raise CacheError(f"It was saved without a policy, so it cannot go on with {policy}.")
+        if is_video:
+            return restore_video(saved, device, backend)
         if model is None:
             return Cache(saving.restore(saved, index, device, backend, policy, pool) for index in range(len(entries)))
         from .hf.saving import restore

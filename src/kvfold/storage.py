@@ -56,6 +56,7 @@ class Storage(nn.Module):
         self._range = [0, 0]  # no row holds fewer tokens than the first, or more than the second
         self._held: Held | None = None
         self._pages: Pages | None = None
+        self._is_tracking = False  # whether the last attention needed gradients
         self._epoch = 0  # counts the times that the tensors have moved
 
     def _configure(
@@ -85,8 +86,14 @@ class Storage(nn.Module):
 
     @property
     def backend(self) -> str | None:
-        """`"triton"` or `"reference"`: what runs this layer. None until it has a device."""
-        return self._backend if self._held is None else ops.choose(self._backend, self._held.device)
+        """`"triton"`, `"numba"` or `"reference"`: what runs this layer. None until it has a device.
+
+        Left to choose, a CPU layer uses the reference for a call that tracks gradients, and says so until the next.
+        """
+        if self._held is None:
+            return self._backend
+        name = ops.choose(self._backend, self._held.device)
+        return "reference" if self._is_tracking and self._backend is None and name == "numba" else name
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import CacheError
+from ..sizes import parse_bytes, parse_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,6 +27,13 @@ Document = Annotated[Path | None, typer.Option(help="A UTF-8 text file that the 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 SaveCache = Annotated[Path | None, typer.Option(help="Save the cache here afterwards, to go on from it later.")]
 LoadCache = Annotated[Path | None, typer.Option(help="Go on from a saved cache, without reading its text again.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+
+
+class Dtype(enum.StrEnum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
 
 
 class PolicyName(enum.StrEnum):
@@ -45,7 +53,9 @@ Evict = Annotated[
         show_default="auto, with a budget",
     ),
 ]
-Budget = Annotated[int | None, typer.Option(help="Tokens kept for each KV head.", show_default="all")]
+Budget = Annotated[
+    str | None, typer.Option(help="Tokens kept for each KV head, such as 2k.", metavar="TOKENS", show_default="all")
+]
 
 
 class Suite(enum.StrEnum):
@@ -55,14 +65,17 @@ class Suite(enum.StrEnum):
     generate = "generate"
     load = "load"
     mla = "mla"
+    paging = "paging"
     throughput = "throughput"
+    video = "video"
+    cpu = "cpu"
     quality = "quality"
     eviction = "eviction"
     endless = "endless"
 
 
-# These download a model, and take many minutes on a CPU.
-SLOW = (Suite.quality, Suite.eviction, Suite.endless)
+# These download a model, and most take many minutes on a CPU.
+SLOW = (Suite.cpu, Suite.quality, Suite.eviction, Suite.endless)
 
 
 @app.command()
@@ -82,10 +95,10 @@ def generate(
 
     text = inputs.join(inputs.read_document(file), prompt)
     inputs.check_files(save_cache, load_cache)
-    inputs.check_budget(policy, budget)
+    kept = inputs.check_budget(policy, budget)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, budget), load_cache, text)
+    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, text)
     conversation.answer(text, max_new_tokens)
     conversation.save(save_cache)
 
@@ -106,20 +119,61 @@ def chat(
 
     document = inputs.read_document(file)
     inputs.check_files(save_cache, load_cache)
-    inputs.check_budget(policy, budget)
+    kept = inputs.check_budget(policy, budget)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, budget), load_cache, document)
+    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, document)
     for line in inputs.typed_lines():
         conversation.answer(inputs.join(document, line), max_new_tokens)
         document = ""
         conversation.save(save_cache)  # after each turn, so that an interruption loses one at the most
 
 
+@app.command("eval")
+def evaluate(
+    model: Model = DEFAULT_MODEL,
+    text: Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Pride and Prejudice")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="How much of it to use.", metavar="TOKENS", show_default="up to 2k")
+    ] = None,
+    json: Json = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw quality against bytes in this .png, .svg or .pdf.")] = None,
+) -> None:
+    """Compare the settings, and transformers' own caches, on your model and text."""
+    from . import inputs
+
+    count = None if tokens is None else parse_tokens(tokens)
+    document = inputs.read_document(text or Path(__file__).parent.parent / "bench" / "pride-and-prejudice.txt")
+    inputs.check_picture(plot)
+    from .evaluation import run
+
+    run(model, document, count, json, plot)
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a config.json.")],
+    tokens: Annotated[str, typer.Option(help="The length of a row, such as 128k.", metavar="TOKENS")],
+    batch: Annotated[int, typer.Option(min=1, help="The number of rows.")] = 1,
+    memory: Annotated[
+        str | None, typer.Option(help="Room for weights and cache, such as 24GB.", metavar="SIZE")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="What the model runs in.", show_default="the config's")] = None,
+    json: Json = False,
+) -> None:
+    """Say what each setting would take, and which ones fit. It reads only the model's config."""
+    count, room = parse_tokens(tokens), None if memory is None else parse_bytes(memory)
+    from .fitting import run
+
+    run(model, count, batch, room, dtype, json)
+
+
 @app.command()
 def bench(
-    suites: Annotated[list[Suite] | None, typer.Argument(show_default="all but quality, eviction and endless")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    suites: Annotated[
+        list[Suite] | None, typer.Argument(show_default="all but cpu, quality, eviction and endless")
+    ] = None,
+    json: Json = False,
     small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,
 ) -> None:
     """Measure speed, memory or quality, each beside its peers in the same run."""

@@ -15,7 +15,7 @@ from transformers import TextStreamer
 from .. import Format, for_model, generate, load
 from ..errors import CacheError
 from ..policies import BUILT_IN, Policy, Streaming
-from .prompts import Prompter, pretrained
+from .prompts import Prompter, load_model
 
 CHUNK = 1024
 
@@ -45,16 +45,13 @@ class Conversation:
         self.prompter = Prompter(name)
         self._follow(policy)
         self.prompter.extend([], opening)
-        on_gpu = torch.cuda.is_available()
-        # Most CPUs are slow in half precision.
-        self.model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
-        self.model.to("cuda" if on_gpu else "cpu")
+        self.model = load_model(name)
         self.cache: Any = (
             for_model(self.model, chosen, policy)
             if saved is None
             else load(saved, self.model, format=format, policy=policy)
         )
-        self.policy = next((layer.policy for layer in self.cache._core if layer.policy), None)
+        self.policy = self.cache.policy
         self._follow(self.policy)
         self.ids: list[int] = []
         if saved is not None:

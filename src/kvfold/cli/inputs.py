@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CacheError
+from ..sizes import parse_tokens
 
 
 def read_document(path: Path | None) -> str:
@@ -21,6 +22,8 @@ def read_document(path: Path | None) -> str:
         raise CacheError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     if not text:
         raise CacheError(f"{path} is empty.")
+    if "\0" in text:
+        raise CacheError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8.")
     return text
 
 
@@ -47,9 +50,17 @@ def check_files(save: Path | None, load: Path | None) -> None:
         raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
 
 
-def check_budget(policy: str | None, budget: int | None) -> None:
+def check_budget(policy: str | None, budget: str | None) -> int | None:
     if policy is not None and budget is None:
         raise CacheError(f"--policy {policy} needs --budget, the number of tokens to keep, such as --budget 1024.")
+    return None if budget is None else parse_tokens(budget)
+
+
+def check_picture(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CacheError(f"Cannot plot to {path}: the name must end in .png, .svg or .pdf.")
+    if path is not None and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        raise CacheError(f"Cannot plot to {path}: it is not a file in a folder that can be written to.")
 
 
 def _is_cache(path: Path) -> bool:

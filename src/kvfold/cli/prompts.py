@@ -1,9 +1,10 @@
-"""Turn a user's text into the next tokens of a conversation."""
+"""Load what a model's name stands for, and turn a user's text into its tokens."""
 
 import sys
 import warnings
 from typing import Any
 
+import torch
 import transformers
 
 from ..errors import CacheError
@@ -26,11 +27,23 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
 
 
+def causal_config(name: str) -> Any:
+    config = pretrained("AutoConfig", name)
+    if config.is_encoder_decoder:
+        raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
+    return config
+
+
+def load_model(name: str) -> Any:
+    on_gpu = torch.cuda.is_available()
+    # Most CPUs are slow in half precision.
+    model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
+    return model.to("cuda" if on_gpu else "cpu")
+
+
 class Prompter:
     def __init__(self, name: str) -> None:
-        config = pretrained("AutoConfig", name)
-        if config.is_encoder_decoder:
-            raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
+        config = causal_config(name)
         self.tokenizer = pretrained("AutoTokenizer", name)
         self.context: int = (
             getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
@@ -54,6 +67,10 @@ class Prompter:
         if len(ids) >= self.limit:
             raise self._too_long(f"{len(ids):,} tokens")
         return ids  # type: ignore[no-any-return]
+
+    def start_of(self, text: str, tokens: int) -> list[int]:
+        """Up to that many of a plain text's tokens."""
+        return list(self.tokenizer(text[: tokens * self._longest_token], split_special_tokens=True).input_ids[:tokens])
 
     def _next_turn(self, text: str) -> str:
         return self._render(["Hello", _ANSWER, text]).partition(_ANSWER)[2]

@@ -35,18 +35,19 @@ def run(suites: list[str], as_json: bool, small: bool) -> None:
                 spinner.update(f"{suite}: {len(rows)} rows done")
         results[suite] = rows
         if not as_json:
-            out.print(_table(str(module.__doc__).splitlines()[0], rows))
+            out.print(table(rows, str(module.__doc__).splitlines()[0]))
     if as_json:
         print(json.dumps({"machine": machine, **results}, indent=1))
 
 
-def _table(title: str, rows: list[Row]) -> Table:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+def table(rows: list[Row], title: str | None = None) -> Table:
+    result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name, value in rows[0].items():
-        table.add_column(name.replace("_", " "), justify="left" if isinstance(value, str) else "right", overflow="fold")
+        is_words = isinstance(value, str) and not value[:1].isdigit()
+        result.add_column(name.replace("_", " "), justify="left" if is_words else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row.values()))
-    return table
+        result.add_row(*(Text(_cell(value)) for value in row.values()))
+    return result
 
 
 def _cell(value: str | float | None) -> str:

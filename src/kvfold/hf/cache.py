@@ -11,6 +11,8 @@ from transformers import Cache as TransformersCache
 from .. import checks, compiled, ops, saving
 from ..cache import Cache
 from ..errors import CacheError
+from ..formats import Format
+from ..policies import Policy
 from . import stock
 from .columns import Columns
 from .identity import Origin
@@ -45,7 +47,16 @@ class ModelCache(TransformersCache):
         self.captures = self.replays = 0
 
     def __repr__(self) -> str:
-        return f"ModelCache({len(self._core)} layers, {self._core[0].format.name}, {self._columns.seen} columns)"
+        policy = "" if self.policy is None else f", {self.policy}"
+        return f"ModelCache({len(self._core)} layers, {self.format.name}{policy}, {self._columns.seen} columns)"
+
+    @property
+    def format(self) -> Format:
+        return self._core[0].format
+
+    @property
+    def policy(self) -> Policy | None:
+        return next((layer.policy for layer in self._core if layer.policy), None)
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
         """Decoded keys and values by column, a layer at a time."""
@@ -61,7 +72,7 @@ class ModelCache(TransformersCache):
 
     @property
     def backend(self) -> str | None:
-        """What ran: `"triton"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
+        """What ran: `"triton"`, `"numba"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
         return self._core.backend and self._core.backend + ("+delegated" if self._columns.delegated else "")
 
     @property
@@ -124,6 +135,7 @@ class ModelCache(TransformersCache):
         self._columns.require_whole()
         if self._columns.seen:
             indices = checks.row_indices(rows, self._batch)
+            self._columns.require_rows(len(indices))
             self._core.reorder(indices.cpu())
             for layer in self._stock:
                 layer.reorder_cache(indices)
@@ -143,6 +155,7 @@ class ModelCache(TransformersCache):
         if other._columns.seen:
             self._columns.require_room(other._columns.seen - self._columns.seen)
             batch, joining = self._batch if self._columns.seen else 0, other._batch
+            self._columns.require_rows(batch + joining)
             self._core.join(other._core)
             self._columns.join(batch, other._columns, joining, self._core[0]._require_held("join").device)
             self.input_ids = None

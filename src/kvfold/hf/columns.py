@@ -19,8 +19,8 @@ _WAY_ON = (
 class Columns:
     """Shared by the attention layers of one cache."""
 
-    def __init__(self, layers: Sequence[KVLayer], max_tokens: int | None) -> None:
-        self.layers, self.max_tokens = layers, max_tokens
+    def __init__(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None) -> None:
+        self.layers, self.max_tokens, self.most_rows = layers, max_tokens, most_rows
         self.counts = [0] * len(layers)
         self.mask: Tensor | None = None  # of the first columns; any after them are real
         self.valid: Tensor | None = None  # of the step under way
@@ -54,8 +54,13 @@ class Columns:
                 f"{self.seen + tokens}. Raise max_tokens, or leave it out so that the cache grows."
             )
 
+    def require_rows(self, batch: int) -> None:
+        if self.most_rows is not None and batch > self.most_rows:
+            raise CacheError(f"max_bytes holds {self.most_rows} rows of this setting, not {batch}. Pass batch={batch}.")
+
     def require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
         self.require_room(tokens)
+        self.require_rows(batch)
         held = self.layers[0]._held
         if self.seen and held is not None and batch != held.batch:
             raise CacheError(f"The cache holds batch size {held.batch}, but these tokens have batch size {batch}.")

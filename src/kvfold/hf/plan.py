@@ -45,8 +45,12 @@ class Plan:
             "list of windows": self.windows,
         } | identity.settings(self.text)
 
-    def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None) -> ModelCache:
-        columns = Columns(layers, max_tokens)
+    @property
+    def can_evict(self) -> bool:
+        return not self.expanders and None in self.windows and self.decoder._can_set_attn_implementation()
+
+    def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None = None) -> ModelCache:
+        columns = Columns(layers, max_tokens, most_rows)
         for place, (index, window) in enumerate(zip(self.attention, self.windows, strict=True)):
             is_chunked = window is not None and window == getattr(self.text, "attention_chunk_size", None)
             self.layers[index] = ModelLayer(columns, place, self.decoder.config, window, self._uses(index), is_chunked)

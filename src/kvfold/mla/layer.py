@@ -33,8 +33,14 @@ class LatentLayer(KVLayer):
             raise CacheError(f'A latent cache has the formats "exact" and "fp8", not {format.name!r}.')
         if policy is not None or layout._shape.window:
             raise CacheError("A latent cache keeps every token: it takes no policy and no window.")
+        if self._backend == "numba":
+            operators.choose(self._backend, torch.device("cpu"))
         super()._configure(format, layout, None)
         self._stored_as = Format(format.name, sinks=0, recent=0)
+
+    @property
+    def backend(self) -> str | None:
+        return self._backend if self._held is None else operators.choose(self._backend, self._held.device)
 
     def _spec(self, heads: int, key_dim: int, value_dim: int) -> Spec:
         return super()._spec(heads, key_dim, value_dim)._replace(calibrated=False)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..errors import CacheError
 from ..gradients import without_backward
 from .record import Record, Selection, empty_pages, fields, separate_fields
 
@@ -82,9 +83,16 @@ def _load(name: str) -> ModuleType:
     return import_module(f"{__package__}.{name}")
 
 
+def choose(backend: str | None, device: torch.device) -> str:
+    """Latents have no Numba kernels: their attention is one large matrix product."""
+    if backend == "numba":
+        raise CacheError('A latent cache has the back ends "triton" and "reference", not "numba".')
+    return ops.choose(backend or ("reference" if device.type == "cpu" else None), device)
+
+
 def _run(name: str, backend: str | None, device: torch.device, *arguments: Any) -> Any:
     with ops.running_on(device):
-        return getattr(_load(ops.choose(backend, device)), name)(*arguments)
+        return getattr(_load(choose(backend, device)), name)(*arguments)
 
 
 def _operator(fake: Callable[..., Any], *mutated: str) -> Callable[[F], F]:

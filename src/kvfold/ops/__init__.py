@@ -11,16 +11,21 @@ import torch
 
 from ..errors import CacheError
 
-BACKENDS = ("reference", "triton")
+BACKENDS = ("reference", "triton", "numba")
 _AS_IT_IS = nullcontext()
 
 
 @cache
 def choose(requested: str | None, device: torch.device) -> str:
     """The back end for a device. One that cannot run is refused, never replaced."""
-    name = requested or ("triton" if device.type == "cuda" else "reference")
+    has_numba = device.type == "cpu" and find_spec("numba") is not None
+    name = requested or ("triton" if device.type == "cuda" else "numba" if has_numba else "reference")
+    way_out = 'Pass backend="reference" to use plain PyTorch.'
+    if name == "numba" and not has_numba:
+        raise CacheError(
+            f"The CPU kernels need Numba installed, and tensors on the CPU; these are on {device}. {way_out}"
+        )
     if name == "triton":
-        way_out = 'Pass backend="reference" to use plain PyTorch.'
         if find_spec("triton") is None:
             raise CacheError(f"The GPU kernels need Triton, which is not installed. {way_out}")
         if device.type != "cuda" and not load(name).INTERPRETED:

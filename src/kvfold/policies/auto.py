@@ -6,24 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from ..errors import require_int
+from ..errors import CacheError, require_int
 from .policy import MOST_SPARE, Policy
 from .tokens import Tokens
 
 # In tokens: how far ahead attention is forecast, the age from which a token is far, and how long a score lasts.
-HORIZON, FAR, MEMORY = 128, 256, 256
-# The weight of rare keys, beside that of the attention which a head sends far back.
-RARITY = 3.0
+HORIZON, FAR, MEMORY = 128, 256, 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Policy):
     """Scores the attention that a token is forecast to get; and, in heads that look far back, how unusual its key is.
 
+    A larger `rarity` favours recalling a stray fact over predicting the text.
+
     It keeps its own state small: by default `interval` is a sixteenth of the budget, from 16 to 128.
     """
 
     interval: int = 0
+    rarity: float = 1.0
     queries = 8
     _DRAWN, _KEEPS_SCORES = 120, True
 
@@ -31,6 +32,8 @@ class Auto(Policy):
         require_int("budget", self.budget, 1)
         object.__setattr__(self, "interval", self.interval or min(max(self.budget // 16, 16), MOST_SPARE))
         super().__post_init__()
+        if not isinstance(self.rarity, int | float) or not 0 <= self.rarity < 1e6:
+            raise CacheError(f"rarity must be a number from 0, such as 1 or 3, not {self.rarity!r}.")
 
     @property
     def _exact_recent(self) -> int:
@@ -41,14 +44,14 @@ class Auto(Policy):
         forecast = tokens._forecast(HORIZON)
         if forecast is None:
             forecast = torch.ones_like(tokens.alignment)
-        wanted = _smooth(torch.where(is_open, forecast, 0), 3) * ((tokens.ages + 1).clamp(min=1) / FAR) ** -0.5
+        wanted = _smooth(torch.where(is_open, forecast, 0), 3) * ((tokens.ages + 1).clamp(min=1) / FAR) ** -0.75
 
         # What a far-looking head will want next depends on a question not yet asked, so it keeps what is rare.
         far = torch.where(is_open & (tokens.ages >= FAR), wanted, 0).sum(2, keepdim=True)
         share = far / torch.where(is_open, wanted, 0).sum(2, keepdim=True).clamp(min=1e-30)
         rarity = -_standardize(tokens.alignment, is_open)
         rarity = _standardize(rarity + _smooth(rarity, 5), is_open)
-        score = wanted + RARITY * far * share * torch.where(is_open, rarity, -1e30).softmax(2)
+        score = wanted + self.rarity * far * share * torch.where(is_open, rarity, -1e30).softmax(2)
 
         # A few decode steps are a small sample, so they move a score only part of the way.
         assert tokens._earlier is not None

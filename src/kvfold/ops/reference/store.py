@@ -14,17 +14,25 @@ BLOCK = 1024
 
 def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     """Append the chunk's real tokens. A row that would pass the limit is left as it is."""
-    q, k, v = (None if x is None else x.detach() for x in chunk[:3])
-    assert k is not None and v is not None
-    tokens = k.shape[2]
-    counts = taken(state, chunk, tokens, bounds)
-    positions, ends = chunk_positions(state.lengths, tokens, counts[:, 0]), state.lengths + counts
-    if spec.calibrated and bounds.shortest <= spec.sinks + spec.recent:
-        _add_queries(state, spec, q, positions)
-        if bounds.longest == NO_LIMIT or bounds.longest + tokens > spec.sinks + spec.recent:
-            _calibrate(state, spec, k, positions, ends)
-    write(state, spec, k, v, positions, ends)
+    assert chunk.k is not None and chunk.v is not None
+    settle_frame(state, spec, chunk, bounds)
+    counts = taken(state, chunk, chunk.k.shape[2], bounds)
+    positions = chunk_positions(state.lengths, chunk.k.shape[2], counts[:, 0])
+    write(state, spec, chunk.k.detach(), chunk.v.detach(), positions, state.lengths + counts)
     state.counters.add_(torch.nn.functional.pad(counts, (0, 2))[:, None])
+
+
+def settle_frame(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
+    """Take the statistics of rows that are still wholly exact, before the chunk is written."""
+    if not spec.calibrated or bounds.shortest > spec.sinks + spec.recent:
+        return
+    assert chunk.k is not None
+    tokens = chunk.k.shape[2]
+    counts = taken(state, chunk, tokens, bounds)
+    positions = chunk_positions(state.lengths, tokens, counts[:, 0])
+    _add_queries(state, spec, None if chunk.q is None else chunk.q.detach(), positions)
+    if bounds.longest == NO_LIMIT or bounds.longest + tokens > spec.sinks + spec.recent:
+        _calibrate(state, spec, chunk.k.detach(), positions, state.lengths + counts)
 
 
 def write(state: State, spec: Spec, k: Tensor, v: Tensor, positions: Tensor, ends: Tensor) -> None:

@@ -1,0 +1,79 @@
+"""`kvfold plan`: what each setting would take, from a model's config."""
+
+import json
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.filesize import decimal
+from rich.text import Text
+
+from ..errors import CacheError
+from ..hf import stock
+from ..hf.model import make_layers
+from ..hf.plan import Plan
+from ..hf.sizing import SMALLEST_BUDGET, Setting, Sizer
+from ..policies import Auto
+from .prompts import causal_config
+from .report import table
+
+
+def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | None, as_json: bool) -> None:
+    model = _without_weights(name, dtype)
+    plan, weights = Plan(model), sum(x.nbytes for x in model.parameters())
+    sizer = Sizer(plan, lambda setting: make_layers(plan, *setting, tokens), batch, tokens)
+    settings = [Setting(format) for format in sizer.formats]
+    if plan.can_evict:
+        settings += [Setting("int4", Auto(tokens // n)) for n in (2, 4, 8) if tokens // n >= SMALLEST_BUDGET]
+    notes, best = _notes(plan, tokens), None
+    if memory is not None and memory <= weights:
+        notes.append(f"The weights alone do not fit in {decimal(memory)}.")
+    elif memory is not None:
+        try:
+            best = sizer.most_faithful(memory - weights)
+        except CacheError as error:
+            notes.append(str(error))
+        else:
+            notes.append(f"The most faithful that fits is {best}. Activations need room too.")
+            settings += [best] * (best not in settings)
+
+    sizes = {str(setting): sizer.nbytes(setting) for setting in settings}
+    fits = {setting: memory and size + weights <= memory for setting, size in sizes.items()}
+    about = {"model": name, "dtype": str(model.dtype).removeprefix("torch."), "tokens": tokens, "batch": batch}
+    if as_json:
+        rows = [{"setting": setting, "bytes": size, "fits": fits[setting]} for setting, size in sizes.items()]
+        choice = {"weights": weights, "memory": memory, "best": best and str(best)}
+        print(json.dumps(about | choice | {"settings": rows, "notes": notes}, indent=1))
+        return
+    lines: list[Any] = [
+        {"setting": setting, "cache": decimal(size), "of_exact": f"{size / sizes['exact']:.0%}"}
+        | {"with_weights": decimal(size + weights)}
+        | ({} if memory is None else {f"fits {decimal(memory)}": "yes" if fits[setting] else "no"})
+        for setting, size in sizes.items()
+    ]
+    title = f"{name} in {about['dtype']}: {batch} x {tokens:,} tokens, and {decimal(weights)} of weights"
+    Console().print(Text(title), table(lines), *map(Text, notes), sep="\n")
+
+
+def _without_weights(name: str, dtype: str | None) -> Any:
+    config = causal_config(name)
+    chosen = getattr(torch, dtype) if dtype else config.dtype or config.get_text_config().dtype or torch.float32
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    try:
+        with torch.device("meta"):
+            return kind.from_config(config, dtype=chosen, trust_remote_code=False)
+    except ValueError as error:
+        raise CacheError(f"{name} is not a model that generates text: {str(error).splitlines()[0]}") from None
+
+
+def _notes(plan: Plan, tokens: int) -> list[str]:
+    notes = []
+    if tokens > (context := getattr(plan.text, "max_position_embeddings", None) or tokens):
+        notes.append(f"That is beyond the model's context of {context:,} tokens.")
+    if any(map(stock.is_recurrent, plan.layers)):
+        notes.append("The state of the recurrent layers, which does not grow with the tokens, is not counted.")
+    if getattr(plan.config, "quantization_config", None):
+        notes.append("The weights are counted unquantized.")
+    return notes

@@ -1,0 +1,80 @@
+"""What a setting would take, without making it; and the most faithful one that fits."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import CacheError
+from ..formats import Format
+from ..layer import KVLayer
+from ..policies import Auto, Policy
+from .plan import Plan
+
+# By their measured KL, best first. fp8 takes the bytes of int8.
+FORMATS = ("exact", "int8", "fp8", "k8v4", "int4", "k4v2")
+LATENT_FORMATS = ("exact", "fp8")
+SMALLEST_BUDGET = Policy.sinks + Policy.recent
+
+
+class Setting(NamedTuple):
+    format: str | Format
+    policy: Policy | None = None
+
+    def __str__(self) -> str:
+        name = self.format if isinstance(self.format, str) else self.format.name
+        return name if self.policy is None else f"{name} + {type(self.policy).__name__}({self.policy.budget})"
+
+
+class Sizer:
+    """`make` gives a setting's empty layers. They are allocated on the meta device, so `nbytes` itself answers."""
+
+    def __init__(self, plan: Plan, make: Callable[[Setting], Sequence[KVLayer]], batch: int, tokens: int) -> None:
+        self.make, self.batch, self.tokens, self.dtype = make, batch, tokens, plan.decoder.dtype
+        self.formats = LATENT_FORMATS if plan.expanders else FORMATS
+        modules = {x.layer_idx: x for x in plan.decoder.modules() if hasattr(x, "layer_idx") and hasattr(x, "head_dim")}
+        self.shapes = [_shape(modules.get(index), plan.text) for index in plan.attention]
+        self.query_heads = plan.text.num_attention_heads
+        self.can_evict = plan.can_evict
+
+    def nbytes(self, setting: Setting) -> int:
+        known: dict[object, int] = {}
+        layers = list(zip(self.make(setting), self.shapes, strict=True))
+        for layer, shape in layers:
+            if (layer.layout, shape) not in known:
+                options = {"tokens": self.tokens, "num_query_heads": self.query_heads}
+                layer.allocate(self.batch, *shape, dtype=self.dtype, device="meta", **options)
+                known[layer.layout, shape] = layer.nbytes
+        return sum(known[layer.layout, shape] for layer, shape in layers)
+
+    def most_faithful(self, most: int, format: str | Format | None = None, policy: Policy | None = None) -> Setting:
+        """Packing comes before eviction. A `format` or `policy` that is given stays."""
+        tried = [Setting(name, policy) for name in (self.formats if format is None else [format])]
+        for setting in tried:
+            if self.nbytes(setting) <= most:
+                return setting
+        if policy is None and self.can_evict and self.tokens > SMALLEST_BUDGET:
+            budgets = range(SMALLEST_BUDGET, self.tokens)
+            fitting = bisect.bisect(budgets, most, key=lambda n: self.nbytes(Setting(format or "int4", Auto(n))))
+            tried.append(Setting(format or "int4", Auto(budgets[max(fitting - 1, 0)])))
+            if fitting:
+                return tried[-1]
+        smallest = min(tried, key=self.nbytes)
+        raise CacheError(
+            f"No setting holds {self.batch} x {self.tokens:,} tokens in {most:,} bytes. "
+            f"The smallest, {smallest}, takes {self.nbytes(smallest):,}."
+        )
+
+
+def _shape(attention: Any, config: Any) -> tuple[int, int, int]:
+    """KV heads, and the sizes of a key and a value. Some models' layers differ, so the layer is asked first."""
+    if getattr(config, "kv_lora_rank", None):
+        return 1, config.kv_lora_rank, config.qk_rope_head_dim
+    dim = _first([attention, config], "head_dim") or config.hidden_size // config.num_attention_heads
+    if hasattr(attention, "head_dim") and (width := _first([getattr(attention, "k_proj", None)], "out_features")):
+        return width // dim, dim, (_first([getattr(attention, "v_proj", None)], "out_features") or width) * dim // width
+    heads = _first([attention, config], "num_key_value_heads", "num_kv_heads", "kv_heads", "num_heads")
+    return heads or config.num_attention_heads, dim, dim
+
+
+def _first(owners: list[Any], *names: str) -> int | None:
+    return next(filter(None, (getattr(owner, name, None) for owner in owners for name in names)), None)

@@ -1,0 +1,88 @@
+"""Run one cache over a text: what it predicts, whether it recalls planted facts, its bytes and its speed."""
+
+import random
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .cache import ModelCache
+from .generation import generate
+
+FACT = "\nThe secret number of the {} is"
+NAMES = ("lighthouse", "orchard", "glacier", "library")
+
+
+class Script(NamedTuple):
+    """A prompt with facts in its first quarter, the text that follows it, and then the facts again."""
+
+    ids: Tensor  # [1, tokens]
+    prompt: int
+    steps: int
+    answers: list[range]  # the columns of each number
+
+
+class Outcome(NamedTuple):
+    log_probabilities: Tensor  # [steps, vocabulary]
+    recall: float
+    nbytes: int
+    tokens_per_second: float
+
+
+def write_script(tokenizer: Any, text: list[int], tokens: int) -> Script:
+    """`tokens` in all, with the questions."""
+    numbers, facts, lead = random.Random(0), [], []
+    for name in NAMES:
+        lines = [FACT.format(name), f"{FACT.format(name)} {numbers.randrange(10_000, 100_000)}"]
+        asked, told = tokenizer(lines, add_special_tokens=False).input_ids
+        facts.append(told + tokenizer(".\n", add_special_tokens=False).input_ids)
+        lead.append(range(sum(a == b for a, b in zip(asked, told, strict=False)), len(told)))
+    body, steps = tokens - sum(map(len, facts)), min(tokens // 8, 128)
+    ids, answers = text[: body - sum(map(len, facts))], []
+    for place, fact in reversed(list(enumerate(facts, 1))):
+        ids[place * tokens // 20 : place * tokens // 20] = fact
+    for index in (2, 0, 3, 1):
+        answers.append(range(len(ids) + lead[index].start, len(ids) + lead[index].stop))
+        ids += facts[index]
+    return Script(torch.tensor([ids]), body - steps, steps, answers)
+
+
+@torch.no_grad()
+def run(model: Any, cache: Any, script: Script) -> Outcome:
+    """The text is forced on the model a token at a time, through `generate`, so the speed is a user's."""
+    ids, end, clock = script.ids.to(model.device), script.prompt + script.steps, []
+
+    def follow(so_far: Tensor, scores: Tensor) -> Tensor:
+        wanted = int(ids[0, so_far.shape[1]])  # which also waits for the device
+        clock.append(time.perf_counter())
+        return scores.new_full(scores.shape, -torch.inf).index_fill_(1, ids.new_tensor([wanted]), 0)
+
+    prompt = ids[:, : script.prompt]
+    output = generate(
+        model, prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, max_new_tokens=script.steps,
+        do_sample=False, num_beams=1, logits_processor=[follow], output_logits=True, return_dict_in_generate=True,
+        eos_token_id=[], pad_token_id=0, disable_compile=True, use_cache=True, cache_implementation=None,
+    )  # fmt: skip
+    nbytes = (
+        cache.nbytes
+        if isinstance(cache, ModelCache)
+        else sum(x.nbytes for x in _tensors([vars(x) for x in cache.layers]))
+    )
+    guesses = model(ids[:, end - 1 :], past_key_values=cache).logits[0].argmax(-1).tolist()
+    truth = ids[0].tolist()
+    recalled = [all(guesses[column - end] == truth[column] for column in answer) for answer in script.answers]
+    speed = (len(clock) - 1) / (clock[-1] - clock[0])
+    return Outcome(torch.cat(output.logits).float().log_softmax(-1), sum(recalled) / len(recalled), nbytes, speed)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """A quantized tensor reports the size that it stands for, so it is taken apart."""
+    if hasattr(value, "__tensor_flatten__"):
+        yield from _tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -1,0 +1,17 @@
+"""The operations for a CPU. Those that are large matrix products or copies are PyTorch's, which is as fast there."""
+
+from ..reference import alignment, attend_block, compact, last_similar, received, remember
+from .operations import step, store, unpack, unpack_side
+
+__all__ = [
+    "alignment",
+    "attend_block",
+    "compact",
+    "last_similar",
+    "received",
+    "remember",
+    "step",
+    "store",
+    "unpack",
+    "unpack_side",
+]

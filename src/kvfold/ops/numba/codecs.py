@@ -1,0 +1,174 @@
+"""Vector <-> bytes, and the frame; see `ops.reference.codecs` and `ops.reference.frame`."""
+
+import math
+
+import numpy as np
+from numpy import float32 as f32
+
+from ..state import GAIN, INSETS, MEAN, SIGN
+from . import simd
+from .memory import E4M3, FP16, FP32, INT8, UINT4, UINT8, Layer, Vectors
+from .simd import bytes_, floats, fma, from_bits, inner, ints, save, splat, stack, to_bits
+
+TINY = f32(2.0**-126)
+WIDEST = 256
+
+
+@inner
+def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
+    """Vectors at `count` int64 indices, as fp32 rows `width` apart. -1 gives zeros, and lanes past `dim` are finite."""
+    spare, end = stack(WIDEST), 4 * x.dim
+    for i in range(count):
+        index, row = simd.longs(indices)[i], out + 4 * width * i
+        if index < 0:
+            for at in range(0, end, 32):
+                save(row + at, splat(0.0))
+            continue
+        source = x.codes + index * x.step
+        if x.dim % 8:  # the last eight would reach past the vector
+            for at in range(0, 4 * WIDEST, 32):
+                save(spare + at, splat(0.0))
+            simd.copy(spare, source, x.size)
+            source = spare
+        if x.element >= UINT8:
+            pair = ints(x.scales)[index]
+            scale, offset = splat(from_bits(pair << 16)), splat(from_bits(pair & -0x10000))
+            if x.element == UINT8:
+                for at in range(0, x.dim, 8):
+                    save(row + 4 * at, fma(simd.load_uint8(source + at), scale, offset))
+            elif x.element == UINT4:
+                for at in range(0, (x.dim + 1) // 2, 4):
+                    save(row + 8 * at, fma(simd.load_uint4(source + at), scale, offset))
+            else:
+                for at in range(0, (x.dim + 3) // 4, 2):
+                    save(row + 16 * at, fma(simd.load_uint2(source + at), scale, offset))
+        elif x.element == INT8:
+            scale, zero = splat(floats(x.scales)[index]), splat(np.int8(bytes_(x.zeros)[index]))
+            for at in range(0, x.dim, 8):
+                save(row + 4 * at, simd.multiply(simd.subtract(simd.load_int8(source + at), zero), scale))
+        elif x.element == E4M3:
+            scale = splat(floats(x.scales)[index])
+            for at in range(0, x.dim, 8):
+                save(row + 4 * at, simd.multiply(simd.load_fp8(source + at), scale))
+        elif x.element == FP32:
+            for at in range(0, end, 32):
+                save(row + at, simd.load(source + at))
+        else:
+            for at in range(0, 2 * x.dim, 16):
+                save(row + 2 * at, simd.load_fp16(source + at) if x.element == FP16 else simd.load_bf16(source + at))
+
+
+@inner
+def decode_one(x: Vectors, index: int, out: int) -> None:
+    indices = stack(2)
+    simd.longs(indices)[0] = index
+    decode(x, indices, 1, out, 0)
+
+
+@inner
+def encode(x: Vectors, index: int, vector: int) -> None:
+    """Pack the fp32 vector. One that holds a NaN or an infinity gets a NaN scale."""
+    y, out = floats(vector), bytes_(x.codes + index * x.step)
+    low, high, poison = y[0], y[0], f32(0)
+    for i in range(x.dim):
+        low, high, poison = min(low, y[i]), max(high, y[i]), poison + (y[i] - y[i])
+    for i in range(x.size):
+        out[i] = 0
+    if x.element == E4M3:
+        scale = max(max(high, -low) / f32(448), TINY)
+        for i in range(x.dim):
+            out[i] = _fp8_bits(y[i] / scale)
+        floats(x.scales)[index] = scale + poison
+    elif x.element == INT8:
+        low, high = min(low, f32(0)), max(high, f32(0))
+        scale = max((high - low) / f32(255), f32(2.0**-23))
+        low, high, inverse = low / scale, high / scale, f32(1) / scale
+        zero = _round(f32(-128) - low if low + high > 1 else f32(127) - high, f32(-128), f32(127))
+        for i in range(x.size):
+            out[i] = np.int32(_round((y[i] if i < x.dim else f32(0)) * inverse + zero, f32(-128), f32(127)))
+        floats(x.scales)[index], bytes_(x.zeros)[index] = scale + poison, np.int32(zero)
+    else:
+        bits = 8 >> (x.element - UINT8)
+        top = f32((1 << bits) - 1)
+        if bits < 8:
+            low, high = _narrow(vector, x.dim, low, high, top)
+        low = from_bits((to_bits(low) + (0x8000 if bits < 8 else 0xFFFF * (low < 0))) & -0x10000)
+        scale = from_bits((to_bits(max((high - low) / top, TINY)) + (0x8000 if bits < 8 else 0xFFFF)) & -0x10000)
+        for i in range(x.size * 8 // bits):
+            code = _round(((y[i] if i < x.dim else f32(0)) - low) / scale, f32(0), top)
+            out[i * bits >> 3] |= np.int32(code) << (i * bits & 7)
+        ints(x.scales)[index] = to_bits(low) | (to_bits(scale) >> 16 if poison == 0 else 0x7FC0)
+
+
+@inner
+def _round(x: f32, low: f32, high: f32) -> f32:
+    """Half to even. NaN gives `low`."""
+    return np.rint((x if x < high else high) if x > low else low)
+
+
+@inner
+def _fp8_bits(x: f32) -> int:
+    size = abs(x) if abs(x) < 448 else f32(448)
+    bits = to_bits(size)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    return (np.int64(np.rint(size * f32(512))) if size < 2.0**-6 else normal) | ((to_bits(x) >> 24) & 0x80)
+
+
+@inner
+def _narrow(vector: int, dim: int, low: f32, high: f32, top: f32) -> tuple[f32, f32]:
+    step, y = max((high - low) / top, TINY), floats(stack(WIDEST))
+    middle = f32(0)
+    for i in range(dim):
+        y[i] = (floats(vector)[i] - low) / step
+        middle += y[i]
+    middle /= f32(dim)
+    least, slope, centre = f32(np.inf), f32(0), f32(0)
+    for trial in range(4):
+        below, above = f32(INSETS[trial // 2]), f32(INSETS[trial % 2])
+        size = f32(1) - (below + above) / top
+        error, total, spread, agreement = f32(0), f32(0), f32(0), f32(0)
+        for i in range(dim):
+            code, off = _round((y[i] - below) / size, f32(0), top), y[i] - middle
+            miss = code * size + below - y[i]
+            error, total, spread, agreement = (
+                error + miss * miss,
+                total + code,
+                spread + off * off,
+                agreement + (code - top * f32(0.5)) * off,
+            )
+        if error < least:
+            least, slope, centre = error, spread / max(agreement, f32(1e-6)), total / f32(dim)
+    low += step * (middle - slope * centre)
+    return low, low + step * slope * top
+
+
+@inner
+def frame_row(layer: Layer, head: int, row: int) -> int:
+    return layer.frame + 4 * (head * 6 + row) * max(layer.k.packed.dim, layer.v.packed.dim)
+
+
+@inner
+def rotate(vector: int, dim: int, block: int) -> None:
+    x, span = floats(vector), 1
+    while span < block:
+        for start in range(0, dim, 2 * span):
+            for i in range(start, start + span):
+                x[i], x[i + span] = x[i] + x[i + span], x[i] - x[i + span]
+        span *= 2
+    for i in range(dim):
+        x[i] *= f32(1 / math.sqrt(block))
+
+
+@inner
+def change_frame(layer: Layer, head: int, vector: int, is_key: bool, is_entering: bool) -> None:
+    if not layer.frame:
+        return
+    x, half = floats(vector), layer.k if is_key else layer.v
+    mean, gain = floats(frame_row(layer, head, MEAN)), floats(frame_row(layer, head, GAIN if is_key else SIGN))
+    if is_entering:
+        for i in range(half.packed.dim):
+            x[i] = (x[i] - (mean[i] if is_key else f32(0))) / gain[i]
+    rotate(vector, half.packed.dim, half.block)
+    if not is_entering:
+        for i in range(half.packed.dim):
+            x[i] = x[i] * gain[i] + (mean[i] if is_key else f32(0))

@@ -1,0 +1,85 @@
+"""The compiled entry points, and the threads that run them."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+
+from .attend import Call, attend_job, merge_head
+from .copies import store_head, unpack_head
+from .memory import Layer, Tokens
+
+Kernel = Callable[..., int]
+
+
+def _entry_points(stamp: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
+    """Numba's disk cache notices changes to this file and to closures, so `stamp` stands for the other files."""
+    entry = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+
+    @entry
+    def attend(layer: Layer, call: Call, start: int, stop: int) -> int:
+        for job in range(start, stop):
+            attend_job(layer, call, job)
+        return stamp
+
+    @entry
+    def merge(layer: Layer, call: Call, start: int, stop: int) -> int:
+        for head in range(start, stop):
+            merge_head(layer, call, head)
+        return stamp
+
+    @entry
+    def store(layer: Layer, k: Tokens, v: Tokens, counts: int, tokens: int, start: int, stop: int) -> int:
+        for head in range(start, stop):
+            store_head(layer, k, v, counts, tokens, head)
+        return stamp
+
+    @entry
+    def unpack(
+        layer: Layer, positions: int, tokens: int, is_key: bool, largest: float, out: int, start: int, stop: int
+    ) -> int:
+        for head in range(start, stop):
+            unpack_head(layer, positions, tokens, is_key, np.float32(largest), out, head)
+        return stamp
+
+    return attend, merge, store, unpack
+
+
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("state.py")]
+attend, merge, store, unpack = _entry_points(
+    int(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8], 16)
+)
+
+
+def threads_for(nanoseconds: int) -> int:
+    """Waking a thread pays only for about half a millisecond of work."""
+    return max(min(torch.get_num_threads(), nanoseconds // 500_000), 1)
+
+
+def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:
+    """The calling thread is one of the `threads`."""
+    threads = min(threads, jobs)
+    if threads <= 1:
+        kernel(*arguments, 0, jobs)
+        return
+    spans = [(jobs * i // threads, jobs * (i + 1) // threads) for i in range(threads)]
+    others = [_workers(os.getpid()).submit(kernel, *arguments, *span) for span in spans[1:]]
+    try:
+        kernel(*arguments, *spans[0])
+    finally:
+        wait(others)  # they write to the caller's tensors
+    for other in others:
+        other.result()
+
+
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """Not Numba's own threads, which ignore torch's setting and, on some systems, abort if two callers meet."""
+    return ThreadPoolExecutor(os.cpu_count(), "kvfold")

@@ -1,0 +1,27 @@
+"""Sizes as people type them."""
+
+import re
+
+from .errors import CacheError
+
+_SIZE = re.compile(r"(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+) *(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+
+
+def parse_tokens(text: str) -> int:
+    """`128k` is 131,072, as in a model's context."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or match[4] or (count := _number(match, 1024)) < 1:
+        raise CacheError(f"{text!r} is not a number of tokens, such as 4096 or 128k.")
+    return count
+
+
+def parse_bytes(text: str) -> int:
+    """`24GB` is 24 x 10^9, and `24GiB` is 24 x 2^30."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or (count := _number(match, 1024 if match[3] else 1000)) < 1:
+        raise CacheError(f"{text!r} is not an amount of memory, such as 24GB or 512MiB.")
+    return count
+
+
+def _number(match: re.Match[str], base: int) -> int:
+    return round(float(match[1].replace(",", "")) * base ** " kmgt".index((match[2] or " ").lower()))

@@ -1,0 +1,117 @@
+"""`kvfold plan`, `kvfold eval` and `max_bytes`."""
+
+import json
+
+import pytest
+import torch
+
+import kvfold
+from kvfold import CacheError
+from kvfold.sizes import parse_bytes, parse_tokens
+from models import MIXED, prompt, tiny
+from test_families import FAMILIES
+from test_latent_models import LATENT
+
+TEXT = "".join(f"Line {i} of the letter — naïve, [bold]long[/] and dull.\n" for i in range(60))
+
+
+def test_sizes_as_people_type_them():
+    assert [parse_tokens(x) for x in ("128k", "128K", " 1.5 k", "1M", "32,768", "4_096", "7")] == [
+        131072, 131072, 1536, 2**20, 32768, 4096, 7,
+    ]  # fmt: skip
+    assert [parse_bytes(x) for x in ("24GB", "24 GiB", "24g", "0.5gb", "512 MiB", "100")] == [
+        24 * 10**9, 24 * 2**30, 24 * 10**9, 5 * 10**8, 2**29, 100,
+    ]  # fmt: skip
+    for text in ("", "-1", "0", "lots", "1,5", "12 kittens", "8GB"):
+        with pytest.raises(CacheError, match="not a number of tokens"):
+            parse_tokens(text)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("gpt2", {}), ("gemma2", MIXED), ("gemma4_text", FAMILIES["gemma4_text"]), ("deepseek_v3", LATENT)],
+)
+@torch.no_grad()
+def test_a_plan_agrees_with_nbytes(command, tmp_path, family, changes):
+    model = tiny(family, **changes)
+    model.config.save_pretrained(tmp_path)
+    _, out, _ = command("plan", tmp_path, "--tokens", 300, "--batch", 2, "--json")
+    rows = json.loads(out)["settings"]
+    for row in (rows[0], rows[1], rows[-1]):
+        format, _, policy = row["setting"].partition(" + Auto(")
+        cache = kvfold.for_model(model, format, kvfold.Auto(int(policy[:-1])) if policy else None, max_tokens=300)
+        model(prompt(300, 300)["input_ids"], past_key_values=cache)
+        assert cache.nbytes == row["bytes"], row
+
+
+def test_a_plan_counts_the_weights_and_says_what_fits(command, tmp_path):
+    model = tiny()
+    model.config.save_pretrained(tmp_path)
+    asked, weights = ["plan", tmp_path, "--tokens", "128k"], sum(x.nbytes for x in model.parameters())
+    result = json.loads(command(*asked, "--memory", "12 MiB", "--json")[1])
+    assert (result["weights"], result["best"]) == (weights, "k4v2")
+    assert all(row["fits"] == (row["bytes"] + weights <= 12 * 2**20) for row in result["settings"])
+    code, out, _ = command(*asked, "--memory", "1kB")
+    assert (code, "weights alone" in out, "beyond the model's context" in out) == (0, True, True)
+
+
+@torch.no_grad()
+def test_max_bytes_picks_the_most_faithful_setting_that_fits(caplog):
+    model, ids, chosen = tiny(), prompt(1000)["input_ids"], []
+    for most in (520_000, 300_000, 170_000, 140_000, 125_000, 60_000):
+        cache = kvfold.for_model(model, max_bytes=most, max_tokens=1000)
+        model(ids, past_key_values=cache)
+        assert cache.nbytes <= most and f"chose {cache.format.name}" in caplog.messages[-1]
+        chosen.append(cache.format.name)
+    assert chosen == ["exact", "int8", "k8v4", "int4", "k4v2", "int4"]
+    larger = kvfold.for_model(model, "int4", kvfold.Auto(cache.policy.budget + 1), max_tokens=1000)
+    model(ids, past_key_values=larger)
+    assert larger.nbytes > 60_000 and "Auto" in repr(cache)
+
+    with pytest.raises(CacheError, match="batch=2"):
+        model(**prompt(5, 5), past_key_values=kvfold.for_model(model, max_bytes="520 kB", max_tokens=1000))
+    with pytest.raises(CacheError, match=r"The smallest, .* takes"):
+        kvfold.for_model(model, max_bytes=1000, max_tokens=1000)
+    with pytest.raises(CacheError, match="needs max_tokens"):
+        kvfold.for_model(model, max_bytes=10**6)
+
+
+def test_eval_gives_the_same_table_for_a_file_saved_on_windows(command, small, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [("absent", "no_such_package", 0, 0)])
+    (tmp_path / "clean.txt").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    results = []
+    for name in ("clean.txt", "windows.txt"):
+        code, out, err = command("eval", *small[:2], "--text", tmp_path / name, "--tokens", 320, "--json")
+        results.append({row.pop("setting"): row | {"tokens_per_second": 0} for row in json.loads(out)["settings"]})
+        assert (code, "int4" in err, "absent is left out" in out) == (0, True, True)
+    rows = results[0]
+    assert rows == results[1]
+    assert rows["DynamicCache"]["kl"] == 0 and rows["StaticCache"]["kl"] < 1e-6 and rows["exact"]["top1"] == 1
+    assert 0 < rows["int8"]["kl"] < rows["int4"]["kl"] < rows["k4v2"]["kl"]
+    assert rows["DynamicCache"]["bytes"] % (2 * 2 * 2 * 16 * 4) == 0 and rows["k4v2"]["bytes"] < rows["int8"]["bytes"]
+
+
+def test_eval_draws_a_plot_and_a_table(command, small, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [])
+    monkeypatch.setattr("kvfold.cli.evaluation.FORMATS", ["int4"])
+    code, out, _ = command("eval", *small[:2], "--tokens", 320, "--plot", tmp_path / "plot.png")
+    assert (code, "perplexity" in out, (tmp_path / "plot.png").read_bytes()[1:4]) == (0, True, b"PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "args", "cause"),
+    [
+        (b" \r\n", [], "is empty"),
+        (b"Too short.", [], "too short: it has 3 tokens"),
+        (TEXT.encode("utf-16"), [], "not UTF-8"),
+        (b"a\0b\0", [], "not UTF-8"),
+        (TEXT.encode(), ["--tokens", "4k"], "beyond the model's context"),
+        (TEXT.encode(), ["--plot", "plot.txt"], ".png"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_eval_names_what_is_wrong_with_its_input(command, small, tmp_path, content, args, cause):
+    (tmp_path / "text").write_bytes(content)
+    code, out, err = command("eval", *small[:2], "--text", tmp_path / "text", *args)
+    assert (code, out, cause in err) == (1, "", True)
