@@ -98,9 +98,10 @@ def test_half_precision_products_follow_the_size_of_the_inputs(kernels, size):
 def test_numba_shares_a_long_row_among_no_more_threads_than_torch_has(monkeypatch, threads, layout):
     from kvfold.ops.numba import launching
 
-    used, attend = set(), launching.attend
+    KVLayer("int8")(*tokens(1))
+    used, attend = set(), launching._compiled[launching.attend]
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(launching, "attend", lambda *args: (used.add(args[-2:]), attend(*args)))
+    monkeypatch.setitem(launching._compiled, launching.attend, lambda *args: (used.add(args[-2:]), attend(*args)))
     layer = KVLayer("int4", layout)
     layer.append(*tokens(6000, heads=(16, 2), dim=64)[1:])
     check_write(layer, *tokens(4, heads=(16, 2), dim=64), softcap=9.0)

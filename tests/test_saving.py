@@ -183,3 +183,17 @@ def test_a_file_holds_no_trace_of_cropped_or_earlier_tokens(path):
     tensors = load_file(path)
     for name in ("key_codes", "key_scales", "key_exact", "value_codes", "value_scales", "value_exact"):
         assert torch.equal(tensors[f"layers.0.{name}"], tensors[f"layers.1.{name}"]), name
+
+
+def test_version_2_files_still_open():
+    """Every policy, a paged layer and two latent ones. The steps cross an eviction."""
+    wanted = load_file(DATA / "version-2-expected.safetensors", DEVICE)
+    cache = kvfold.load(DATA / "version-2.safetensors", device=DEVICE)
+    assert [layer.lengths for layer in cache] == [[32, 32]] * 5 + [[5, 5]] * 2
+    for index, layer in enumerate(cache):
+        torch.testing.assert_close(
+            layer.read(), [wanted[f"{index}.{name}"] for name in ("keys", "values", "positions")]
+        )
+        if layer.policy is not None:
+            out = torch.cat([layer(*(wanted[name][:, :, t : t + 1] for name in "qkv")) for t in range(8)], 2)
+            torch.testing.assert_close(out, wanted[f"{index}.out"], atol=1e-4, rtol=1e-4)

@@ -6,17 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import kvfold
 from kvfold import CacheError, saving
 from kvfold.video import ChunkCache, ChunkLayer, Compress, Roll
-from kvfold.video.saving import restore, snapshot
+from kvfold.video.saving import snapshot
 from oracle import DEVICE, assert_close, tokens
 
 DATA = Path(__file__).parent / "data"
 
 
 def load(path):
-    with saving.reading(path) as saved:
-        return restore(saved, DEVICE, None)
+    return kvfold.load(path, device=DEVICE)
 
 
 def mixed():

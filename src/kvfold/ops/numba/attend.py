@@ -31,7 +31,8 @@ from .simd import (
     swap_halves,
 )
 
-TILE = 32
+# Its keys and values take half of an L1 cache, and it lies within any page.
+TILE = 16
 TILE_FLOATS, TILE_LONGS, TILE_LOGITS = TILE * WIDEST, 2 * TILE, 4 * TILE
 LOG2E = 1 / math.log(2)
 
@@ -75,8 +76,6 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
     count = ints(call.counts)[row] + 0 if call.counts else call.tokens
     first = length if call.has_own else length - count
     tile, records, held = stack(TILE_FLOATS), stack(TILE_LONGS), stack(TILE_LONGS)
-    for at in range(0, 4 * TILE * call.width, 32):
-        save(tile + at, splat(0.0))
 
     slots, end = layer.sinks + layer.recent, min(length, layer.capacity if layer.window else floor)
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
@@ -92,7 +91,6 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
             used, is_plain = min(TILE, stop - start), source != 2 and call.tokens == 1
             # Most tiles are a run of packed tokens that every query sees.
             is_run = source == 0 and not layer.window and start >= layer.sinks and start + used <= first
-            is_run &= not layer.table or 1 << layer.page_bits >= TILE
             if is_run:
                 record, is_plain = record_of(layer, row, own_head, start), True
                 for i in range(used):

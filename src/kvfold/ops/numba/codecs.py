@@ -12,6 +12,8 @@ from .simd import bytes_, floats, fma, from_bits, inner, ints, save, splat, stac
 
 TINY = f32(2.0**-126)
 WIDEST = 256
+# Keys and values are read in turns, in bursts too short for the CPU to fetch ahead by itself.
+AHEAD = 4096
 
 
 @inner
@@ -25,6 +27,8 @@ def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
                 save(row + at, splat(0.0))
             continue
         source = x.codes + index * x.step
+        simd.prefetch(source + AHEAD)
+        simd.prefetch(source + AHEAD + 64)
         if x.dim % 8:  # the last eight would reach past the vector
             for at in range(0, 4 * WIDEST, 32):
                 save(spare + at, splat(0.0))

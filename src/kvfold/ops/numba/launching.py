@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
+from numba import njit, typeof
 
 from .attend import Call, attend_job, merge_head
 from .copies import store_head, unpack_head
 from .memory import Layer, Tokens
 
-Kernel = Callable[..., int]
+Kernel = Any
+_compiled: dict[Kernel, Callable[..., int]] = {}
 
 
 def _entry_points(stamp: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
@@ -65,7 +66,9 @@ def threads_for(nanoseconds: int) -> int:
 
 def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:
     """The calling thread is one of the `threads`."""
-    threads = min(threads, jobs)
+    if kernel not in _compiled:  # working out the arguments' types takes longer than a short step
+        _compiled[kernel] = kernel.compile(tuple(map(typeof, (*arguments, 0, jobs))))
+    kernel, threads = _compiled[kernel], min(threads, jobs)
     if threads <= 1:
         kernel(*arguments, 0, jobs)
         return

@@ -72,6 +72,14 @@ def copy(b: Any, target: Any, source: Any, size: Any) -> Any:
     cgutils.raw_memcpy(b, b.inttoptr(target, cgutils.voidptr_t), b.inttoptr(source, cgutils.voidptr_t), size, 1)
 
 
+@_operation(types.void(ADDRESS))
+def prefetch(b: Any, address: Any) -> None:
+    """Only a hint, so any address will do."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    hint = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(hint, [b.inttoptr(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])
+
+
 def _read(b: Any, address: Any, kind: Any) -> Any:
     return b.load(b.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
 
