@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kvfold
 from kvfold import Format, Growable, KVLayer, Ring, Static
@@ -240,6 +241,9 @@ def test_a_cpu_layer_says_when_gradients_take_it_to_the_reference():
     assert layer.backend == "reference" and inputs[0].grad.any()
     layer(*tokens(1))
     assert layer.backend == "numba"
+    q = tokens(1)[0]
+    assert_close(make_fx(lambda x: layer.attend(x))(q)(2 * q), layer.attend(2 * q))
+    assert torch.func.jvp(layer.attend, (q,), (q,))[1].any() and layer.backend == "reference"
     with pytest.raises(kvfold.CacheError, match="reference"):
         KVLayer(backend="numba")(*inputs).sum().backward()
 

@@ -90,10 +90,14 @@ def test_saving_forking_and_converting(tmp_path, format):
     torch.testing.assert_close(list(converted), list(cache), atol=0, rtol=0)
 
 
-def test_an_adapted_projection_is_not_absorbed():
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_an_adapted_projection_is_not_absorbed(by_hook):
     model, inputs = deepseek(), prompt(9, 12)
     for layer in model.model.layers:
-        layer.self_attn.kv_b_proj = torch.nn.Sequential(layer.self_attn.kv_b_proj, torch.nn.Tanh())
+        if by_hook:
+            layer.self_attn.kv_b_proj.register_forward_hook(lambda module, args, out: out.tanh())
+        else:
+            layer.self_attn.kv_b_proj = torch.nn.Sequential(layer.self_attn.kv_b_proj, torch.nn.Tanh())
     wanted, cache = run(eager(model).generate, inputs), kvfold.for_model(model, "exact")
     with pytest.warns(UserWarning, match="cannot be absorbed"):
         assert_same_run(run(model.generate, inputs, cache), wanted)

@@ -1,6 +1,7 @@
 """The paged layout: the same results as a contiguous one, from pages that are shared, copied and given back."""
 
 import functools
+import weakref
 from collections import Counter
 
 import pytest
@@ -125,6 +126,26 @@ def test_an_exhausted_pool_leaves_every_row_intact(policy):
         torch.testing.assert_close(layer.read(), before, atol=0, rtol=0)
     del fork
     check_write(layer, *tokens(5, batch=2))
+
+
+def test_eviction_never_writes_to_a_forks_pages():
+    layer = KVLayer(layout=Paged(Pool(20)), policy=Streaming(100, interval=20))
+    for size in [100] + [1] * 20:
+        layer(*tokens(size, batch=2))
+    forks = [layer.fork(), layer.fork()]
+    before = layer.read()
+    forks[0](*tokens(1, batch=2), torch.zeros(2, 1, dtype=torch.bool, device=DEVICE))
+    forks[1].crop(-25)
+    forks[1](*tokens(8, batch=2), torch.tensor([[False], [True]], device=DEVICE).expand(2, 8))
+    torch.testing.assert_close(layer.read(), before, atol=0, rtol=0)
+
+
+def test_a_pool_goes_with_its_last_user():
+    layer = KVLayer("int8", Paged(Pool(4)))
+    layer(*tokens(3))
+    pool = weakref.ref(layer.layout.pool)
+    del layer
+    assert pool() is None
 
 
 def test_layers_that_share_a_pool_are_refused_together():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .formats import Format, Rotary
 from .formats.frame import neutral_frame
-from .layouts import Layout
+from .layouts.contiguous import Shape
 from .ops.ledger import Ledger
 from .ops.reference.codecs import fields
 from .ops.state import EXACT, Paging, Side, Spec, State
@@ -24,16 +24,15 @@ SLOTTED = POOLED | {"positions", "scores"}
 COUNTING = ("counters", "evicted", "query_ends")
 
 
-@cache
-def make_spec(format: Format, layout: Layout, heads: int, key_dim: int, value_dim: int) -> Spec:
-    shape = layout._shape
+@cache  # not by the layout, which would keep its pool alive
+def make_spec(format: Format, shape: Shape, token_major: bool, heads: int, key_dim: int, value_dim: int) -> Spec:
     sinks, recent = format.sinks, format.recent
     if shape.most is not None:  # no more exact tokens than the layout can hold
         sinks = min(sinks, shape.most)
         recent = min(recent, shape.most - (shape.pinned if shape.window else sinks))
     key, value = format._codings(key_dim, value_dim)
     return Spec(
-        key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, layout.token_major, shape.page
+        key, value, heads, sinks, recent, format._calibrated, shape.window, shape.pinned, token_major, shape.page
     )
 
 

@@ -140,7 +140,7 @@ class KVLayer(Editing):
             k, v, valid, held = self._accept(k, v, valid)
         checks.queries(q, held, (q if k is None else k).shape[2])
         softmax = checks.softmax(q, scale, softcap, sink_logits)
-        self.__dict__["_is_tracking"] = bool(attention.tracked(q, k, v, sink_logits))
+        self.__dict__["_is_tracking"] = bool(attention.tracked(q, k, v, sink_logits)) or ops.is_transformed()
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             if k is None:
@@ -194,6 +194,7 @@ class KVLayer(Editing):
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
         self._catch_up()
+        self.__dict__["_is_tracking"] = ops.is_transformed()
         k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
         checks.keys_and_values(k, v)
         batch, heads, _, dim = k.shape

@@ -88,9 +88,10 @@ class Pages:
         return {name: (x if spec.token_major else x.transpose(1, 2)).contiguous() for name, x in rows.items()}
 
     def scatter(self, tensors: Mapping[str, Tensor], spec: Spec, slots: int) -> None:
-        """The way back, for the pages that the rows hold. A shared one must get the bytes that it has."""
+        """The way back, for the pages that the rows have to themselves. Any that changed was claimed."""
         count, size = self._count(slots), self.pool.page_size
-        if not (places := [(i, *entry) for i, row in enumerate(self.rows) for entry in enumerate(row[:count])]):
+        held = [(i, *entry) for i, row in enumerate(self.rows) for entry in enumerate(row[:count])]
+        if not (places := [place for place in held if self.pool._users[place[2]] == 1]):
             return
         rows, indices, pages = _upload(places, tensors["counters"].device)
         for name, target in self._by_page(spec).items():

@@ -83,15 +83,15 @@ class Planning(Storage):
         added = require_pages([self], held.batch, tokens, counts, is_step) if self._shape.page else []
         self._make_room(held, needed)
         if self._pages is not None:
-            self._pages.claim(self._tensors["table"], held.spec, self._spans(self._pages, added, is_step))
+            self._pages.claim(self._tensors["table"], held.spec, self._spans(self._pages, tokens, added, is_step))
             self._pages.coming = added
         if is_step:
             self._evict_if_due(tokens)
 
-    def _spans(self, pages: Pages, added: list[int], is_step: bool) -> dict[int, Span]:
+    def _spans(self, pages: Pages, tokens: int, added: list[int], is_step: bool) -> dict[int, Span]:
         """The slots that a write changes, for each row that does not have them to itself yet."""
         schedule, spans = self._schedule, {}
-        evicts = schedule is not None and (not is_step or schedule.is_due(max(added)))
+        evicts = schedule is not None and (not is_step or schedule.is_due(tokens))
         budget = schedule.policy.budget if schedule is not None and evicts else NO_LIMIT
         # The write that fixes a row's frame packs its first keys again.
         open_up_to = self._stored_as.sinks + self._stored_as.recent if self._format._calibrated else -1
@@ -102,12 +102,12 @@ class Planning(Storage):
                 spans[row] = limit or (0 if length <= open_up_to else length), length + count
         return spans
 
-    def _pages_wanted(self, added: list[int], is_step: bool) -> int:
+    def _pages_wanted(self, tokens: int, added: list[int], is_step: bool) -> int:
         assert isinstance(self._layout, Paged)
         pages = self._pages
         if pages is None or len(pages.rows) != len(added):
             pages = Pages(self._layout.pool, [[]] * len(added), [0] * len(added))
-        spans = self._spans(pages, added, is_step)
+        spans = self._spans(pages, tokens, added, is_step)
         return pages.wanted(spans) if spans else 0
 
     def _settle_pages(self) -> None:
@@ -233,7 +233,7 @@ def require_pages(
     def wanted(added: list[int]) -> Counter[Pool]:
         pages = Counter[Pool]()
         for layer, pool in paged:
-            pages[pool] += layer._pages_wanted(added, layer._is_step(tokens) if is_step is None else is_step)
+            pages[pool] += layer._pages_wanted(tokens, added, layer._is_step(tokens) if is_step is None else is_step)
         return pages
 
     # A decode step does not wait to learn which rows are padding, unless it would otherwise be refused.

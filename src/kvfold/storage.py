@@ -56,7 +56,7 @@ class Storage(nn.Module):
         self._range = [0, 0]  # no row holds fewer tokens than the first, or more than the second
         self._held: Held | None = None
         self._pages: Pages | None = None
-        self._is_tracking = False  # whether the last attention needed gradients
+        self._is_tracking = False  # whether autograd or a tracer followed the last call
         self._epoch = 0  # counts the times that the tensors have moved
 
     def _configure(
@@ -88,7 +88,8 @@ class Storage(nn.Module):
     def backend(self) -> str | None:
         """`"triton"`, `"numba"` or `"reference"`: what runs this layer. None until it has a device.
 
-        Left to choose, a CPU layer uses the reference for a call that tracks gradients, and says so until the next.
+        Left to choose, a CPU layer uses the reference for a call that autograd or a tracer follows, and says so
+        until the next.
         """
         if self._held is None:
             return self._backend
@@ -164,7 +165,9 @@ class Storage(nn.Module):
         return buffers.describe(held.spec, batch, slots, held.dtype)
 
     def _spec(self, heads: int, key_dim: int, value_dim: int) -> Spec:
-        return buffers.make_spec(self._stored_as, self._layout, heads, key_dim, value_dim)
+        return buffers.make_spec(
+            self._stored_as, self._layout._shape, self._layout.token_major, heads, key_dim, value_dim
+        )
 
     def _require_shape(self, batch: int, heads: int, key_dim: int, value_dim: int) -> None:
         checks.supported_shape(batch, heads, key_dim, value_dim)

@@ -45,7 +45,7 @@ def run(name: str, text: str, tokens: int | None, as_json: bool, picture: Path |
                 trial.run(model, make(), warm_up)
                 outcome = trial.run(model, cache := make(), script)
             except Exception as error:
-                if not label.startswith(("Static", "Quantized")):
+                if not (label.startswith(("Static", "Quantized")) or (rows and isinstance(error, CacheError))):
                     raise
                 notes.append(f"{label} does not run here: {str(error).strip().partition(chr(10))[0]}")
                 continue

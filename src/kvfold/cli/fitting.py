@@ -64,8 +64,10 @@ def _without_weights(name: str, dtype: str | None) -> Any:
     try:
         with torch.device("meta"):
             return kind.from_config(config, dtype=chosen, trust_remote_code=False)
-    except ValueError as error:
-        raise CacheError(f"{name} is not a model that generates text: {str(error).splitlines()[0]}") from None
+    except (ValueError, TypeError) as error:
+        raise CacheError(
+            f"Cannot build {name} as a model that generates text in {chosen}: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def _notes(plan: Plan, tokens: int) -> list[str]:

@@ -22,8 +22,8 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         options["use_safetensors"] = True  # other weight files are pickles
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except Exception as error:  # a bad config can raise almost anything
+        cause = " ".join(str(error).split("\n")[:2]).strip()
         raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
 
 

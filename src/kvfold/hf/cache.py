@@ -199,6 +199,7 @@ class ModelCache(TransformersCache):
             "dtype": self._origin.dtype,
             "columns": columns.seen,
             "max_tokens": columns.max_tokens,
+            "most_rows": columns.most_rows,
         }
         saved.tensors.update({f"weights.{name}": x for name, x in self._origin.weights.items()})
         saved.tensors.update(

@@ -27,9 +27,10 @@ def _expand(module: Any, latent: Any, rope: Any) -> Any:
 
 
 def can_absorb(module: Any) -> bool:
-    """Only a plain weight says all that the projection does: not one that is adapted, quantized or offloaded."""
+    """The weight must say all that the projection does: no hook, adapter, quantization or offloading."""
     projection = module.kv_b_proj
     is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and projection.bias is None
+    is_plain = is_plain and not (projection._forward_hooks or projection._forward_pre_hooks)
     return is_plain and projection.weight.is_floating_point() and not projection.weight.is_meta
 
 

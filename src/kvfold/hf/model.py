@@ -61,8 +61,9 @@ def for_model(
     if max_bytes is not None:
         most = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
         sizer = _sizer(plan, make, most, max_tokens, batch, layout)
-        format, policy = setting = sizer.most_faithful(most, format, policy)
-        nbytes = sizer.nbytes(setting)
+        padding = batch * sizer.tokens  # its record takes up to a byte a column
+        format, policy = setting = sizer.most_faithful(max(most - padding, 0), format, policy)
+        nbytes = sizer.nbytes(setting) + padding
         most_rows = most * batch // nbytes
         logging.getLogger("kvfold").warning(
             "kvfold chose %s: %s of the %s bytes allowed.", setting, f"{nbytes:,}", f"{most:,}"
@@ -82,7 +83,7 @@ def _sizer(plan: Plan, make: Any, most: int, max_tokens: int | None, batch: int,
         raise CacheError("max_bytes preallocates for max_tokens, so it takes no layout.")
     if plan.config.is_encoder_decoder or any(map(stock.is_recurrent, plan.layers)):
         raise CacheError("max_bytes cannot count recurrent or cross-attention state. Choose a format with kvfold plan.")
-    return Sizer(plan, lambda setting: make(*setting), batch, max_tokens)
+    return Sizer(plan, lambda setting: make(*setting, backend=None), batch, max_tokens)
 
 
 def make_layers(
@@ -117,7 +118,7 @@ def _policies(policy: Policy | None, plan: Plan, layouts: list[Layout]) -> list[
     if policy is None:
         return [None] * len(layouts)
     require_policy(policy)
-    if not plan.decoder._can_set_attn_implementation():
+    if not plan.decoder._can_set_attn_implementation() or "chunked_attention" in plan.types:
         raise CacheError("The model does its own attention, which cannot follow eviction. Leave the policy out.")
     return [None if isinstance(x, Layout) and x._shape.window else policy for x in layouts]
 

@@ -47,7 +47,10 @@ class Plan:
 
     @property
     def can_evict(self) -> bool:
-        return not self.expanders and None in self.windows and self.decoder._can_set_attn_implementation()
+        # Chunked attention is delegated at every step.
+        if self.expanders or "chunked_attention" in self.types:
+            return False
+        return None in self.windows and self.decoder._can_set_attn_implementation()
 
     def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None = None) -> ModelCache:
         columns = Columns(layers, max_tokens, most_rows)

@@ -30,7 +30,7 @@ def restore(
         ours, theirs = (torch.tensor(x.frequencies if x else ()) for x in (rotary, layer._rotary))
         if len(ours) and ours.shape == theirs.shape and not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-7):
             raise CacheError("It was saved from another model: the rotary frequencies differ.")
-    cache = plan.assemble(layers, about["max_tokens"])
+    cache = plan.assemble(layers, about["max_tokens"], about.get("most_rows"))
     cache._columns.move(about["columns"])
     if "mask" in saved.tensors:
         cache._columns.mask = saved.tensors["mask"].to(devices[0], copy=True)

@@ -29,6 +29,8 @@ class Sizer:
     """`make` gives a setting's empty layers. They are allocated on the meta device, so `nbytes` itself answers."""
 
     def __init__(self, plan: Plan, make: Callable[[Setting], Sequence[KVLayer]], batch: int, tokens: int) -> None:
+        if max(batch, tokens) >= 2**31 or batch * tokens > 2**40:
+            raise CacheError(f"{batch:,} x {tokens:,} tokens are more than a cache can count.")
         self.make, self.batch, self.tokens, self.dtype = make, batch, tokens, plan.decoder.dtype
         self.formats = LATENT_FORMATS if plan.expanders else FORMATS
         modules = {x.layer_idx: x for x in plan.decoder.modules() if hasattr(x, "layer_idx") and hasattr(x, "head_dim")}
@@ -72,6 +74,8 @@ def _shape(attention: Any, config: Any) -> tuple[int, int, int]:
     dim = _first([attention, config], "head_dim") or config.hidden_size // config.num_attention_heads
     if hasattr(attention, "head_dim") and (width := _first([getattr(attention, "k_proj", None)], "out_features")):
         return width // dim, dim, (_first([getattr(attention, "v_proj", None)], "out_features") or width) * dim // width
+    if getattr(config, "new_decoder_architecture", False):  # Falcon repeats its keys before it caches them
+        return config.num_attention_heads, dim, dim
     heads = _first([attention, config], "num_key_value_heads", "num_kv_heads", "kv_heads", "num_heads")
     return heads or config.num_attention_heads, dim, dim
 

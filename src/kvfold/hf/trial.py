@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import CacheError
 from .cache import ModelCache
 from .generation import generate
 
@@ -40,6 +41,8 @@ def write_script(tokenizer: Any, text: list[int], tokens: int) -> Script:
         facts.append(told + tokenizer(".\n", add_special_tokens=False).input_ids)
         lead.append(range(sum(a == b for a, b in zip(asked, told, strict=False)), len(told)))
     body, steps = tokens - sum(map(len, facts)), min(tokens // 8, 128)
+    if body - steps < sum(map(len, facts)) + tokens // 5:
+        raise CacheError(f"{tokens} tokens are too few: the facts and questions take {2 * sum(map(len, facts))}.")
     ids, answers = text[: body - sum(map(len, facts))], []
     for place, fact in reversed(list(enumerate(facts, 1))):
         ids[place * tokens // 20 : place * tokens // 20] = fact

@@ -71,7 +71,8 @@ class LatentLayer(KVLayer):
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
     ) -> Tensor:  # fmt: skip
         """Stores first, so a token sees its own record."""
-        assert keep and softcap is None and sink_logits is None
+        if not keep or softcap is not None or sink_logits is not None:
+            raise CacheError("A latent layer attends only for its model. Load the file with kvfold.load(path, model).")
         k, v, valid, held = self._accept(k, v, valid)
         scale = checks.softmax(q, scale, None, None).scale
         with ops.running_on(held.device):

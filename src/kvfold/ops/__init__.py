@@ -1,5 +1,6 @@
 """The operations on a layer's state, and the choice of the back end that runs them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -18,12 +19,12 @@ _AS_IT_IS = nullcontext()
 @cache
 def choose(requested: str | None, device: torch.device) -> str:
     """The back end for a device. One that cannot run is refused, never replaced."""
-    has_numba = device.type == "cpu" and find_spec("numba") is not None
+    has_numba = device.type == "cpu" and find_spec("numba") is not None and os.getenv("NUMBA_DISABLE_JIT", "0") == "0"
     name = requested or ("triton" if device.type == "cuda" else "numba" if has_numba else "reference")
     way_out = 'Pass backend="reference" to use plain PyTorch.'
     if name == "numba" and not has_numba:
         raise CacheError(
-            f"The CPU kernels need Numba installed, and tensors on the CPU; these are on {device}. {way_out}"
+            f"The CPU kernels need a working Numba and tensors on the CPU; these are on {device}. {way_out}"
         )
     if name == "triton":
         if find_spec("triton") is None:
@@ -44,6 +45,12 @@ def load(name: str) -> ModuleType:
 def is_recording(device: torch.device) -> bool:
     """True while a CUDA graph is captured or a program is exported: the host's counts do not apply."""
     return torch.compiler.is_exporting() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def is_transformed() -> bool:
+    """True under a tracer, `torch.func` or forward-mode autograd, none of which could see into a kernel."""
+    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def running_on(device: torch.device) -> AbstractContextManager[object]:

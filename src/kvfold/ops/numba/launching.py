@@ -20,9 +20,9 @@ Kernel = Any
 _compiled: dict[Kernel, Callable[..., int]] = {}
 
 
-def _entry_points(stamp: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
+def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel, Kernel]:
     """Numba's disk cache notices changes to this file and to closures, so `stamp` stands for the other files."""
-    entry = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    entry = njit(cache=on_disk, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
     @entry
     def attend(layer: Layer, call: Call, start: int, stop: int) -> int:
@@ -54,9 +54,11 @@ def _entry_points(stamp: int) -> tuple[Kernel, Kernel, Kernel, Kernel]:
 
 
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("state.py")]
-attend, merge, store, unpack = _entry_points(
-    int(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8], 16)
-)
+_STAMP = int(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8], 16)
+try:
+    attend, merge, store, unpack = _entry_points(_STAMP, on_disk=True)
+except RuntimeError:  # no folder can be written to, as in a read-only container
+    attend, merge, store, unpack = _entry_points(_STAMP, on_disk=False)
 
 
 def threads_for(nanoseconds: int) -> int:
