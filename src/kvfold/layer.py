@@ -134,13 +134,14 @@ class KVLayer(Editing):
         """`forward` and `attend`. Without `keep`, tokens are seen but not stored, for layers that share them."""
         q = checks.heads_first("q", q, self._token_axis)
         if k is None and not keep:
-            self._catch_up()
+            self._begin()
             valid, held = checks.validity(valid, q), self._require_held("attend")
         else:
             k, v, valid, held = self._accept(k, v, valid)
         checks.queries(q, held, (q if k is None else k).shape[2])
         softmax = checks.softmax(q, scale, softcap, sink_logits)
-        self.__dict__["_is_tracking"] = bool(attention.tracked(q, k, v, sink_logits)) or ops.is_transformed()
+        if attention.tracked(q, k, v, sink_logits):
+            self.__dict__["_is_tracking"] = True
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             if k is None:
@@ -190,11 +191,14 @@ class KVLayer(Editing):
         assert self.policy is not None
         return true_positions(self._state, self._ledger, self.policy.budget - self.policy.recent, tokens)
 
+    def _begin(self) -> None:
+        self._catch_up()
+        self.__dict__["_is_tracking"] = ops.is_transformed()
+
     def _accept(
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
-        self._catch_up()
-        self.__dict__["_is_tracking"] = ops.is_transformed()
+        self._begin()
         k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
         checks.keys_and_values(k, v)
         batch, heads, _, dim = k.shape

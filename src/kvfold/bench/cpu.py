@@ -1,7 +1,7 @@
 """On a CPU: decode attention of one layer (32 query and 8 KV heads of size 128), and a step of SmolLM2-135M in fp32.
 
 The contenders take turns, and each figure is a median. The peer of attention is SDPA with a group's query heads
-folded into the query axis. The model's caches are filled with random tensors.
+folded into the query axis. The model's caches are filled with the same random tensors, as int8 rounds them.
 """
 
 import functools
@@ -20,7 +20,7 @@ from .passages import MODELS
 from .peers import DIM, KV_HEADS, random_tokens
 from .timing import TOLERANCE, Row, require_close
 
-TOKENS, HELD, TURNS = 32768, (7000, 128), 31
+TOKENS, HELD, TURNS = 32768, (7000, 128), 61
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
@@ -44,14 +44,14 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         cache: Any = for_model(model, "int8")
         for index, layer in enumerate(cache._core):
             k, v = torch.randn(2, 1, config.num_key_value_heads, held, config.head_dim)
-            full.update(k, v, index)
             layer.append(k, v)
+            full.update(*layer.read()[:2], index)
         cache._columns.move(held)
         steps = {
             "peer": functools.partial(stock, token, past_key_values=full),
             "int8": functools.partial(model, token, past_key_values=cache),
         }
-        require_close("int8", steps["int8"]().logits, steps["peer"]().logits, 0.1)
+        require_close("int8", steps["int8"]().logits, steps["peer"]().logits, 0.01)
         yield _row(f"model step, {held}", "int8", cache.backend, "DynamicCache", _in_turns(steps))
 
 

@@ -33,7 +33,7 @@ def run(name: str, text: str, tokens: int | None, as_json: bool, picture: Path |
     script = _script(prompter, text, tokens)
     model, status = load_model(name), Console(stderr=True)
     caches, notes = _caches(model, script)
-    warm_up = trial.Script(script.ids[:, :104], 96, 4, [range(101, 102)])  # compiles kernels
+    warm_up = trial.Script(script.ids[:, :136], 128, 4, [range(133, 134)])  # compiles kernels
     rows: list[Row] = []
     with Progress(console=status, transient=True, disable=not status.is_terminal) as progress:
         task = progress.add_task("", total=len(caches))

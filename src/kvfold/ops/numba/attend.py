@@ -1,7 +1,4 @@
-"""Decode attention. A tile of tokens is decoded into the L1 cache once, and serves all of its head's queries.
-
-Queries go four at a time, so a vector of logits is two tokens of four queries.
-"""
+"""Decode attention. A plain tile of codes is read in place; any other is decoded into the L1 cache first."""
 
 import math
 from typing import NamedTuple
@@ -12,24 +9,8 @@ from numpy import float32 as f32
 from ..state import GAIN, MEAN
 from .codecs import WIDEST, change_frame, decode, decode_one, frame_row, rotate
 from .memory import Layer, Tokens, Vectors, index_of, position_in, read_counters, record_of
-from .simd import (
-    add,
-    exp2,
-    floats,
-    fma,
-    inner,
-    ints,
-    load,
-    longs,
-    maximum,
-    multiply,
-    save,
-    splat,
-    stack,
-    subtract,
-    sums,
-    swap_halves,
-)
+from .products import MARKS, MASS, QUERY_SUM, SHIFT, TOP, accumulate, can_read_in_place, make_logits
+from .simd import floats, inner, ints, longs, prefetch, save, splat, stack
 
 # Its keys and values take half of an L1 cache, and it lies within any page.
 TILE = 16
@@ -55,8 +36,7 @@ class Call(NamedTuple):
 
 
 def quad_floats(width: int) -> int:
-    """Four rows of sums and four of queries; then vectors of their top logits, masses and shifts."""
-    return 8 * width + 24
+    return 8 * width + MARKS // 4
 
 
 _quad_floats = inner(quad_floats)
@@ -79,6 +59,9 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
 
     slots, end = layer.sinks + layer.recent, min(length, layer.capacity if layer.window else floor)
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
+    # With more queries, decoding once costs less than converting for each four.
+    in_place = can_read_in_place(layer.k.packed) and can_read_in_place(layer.v.packed)
+    in_place &= call.tokens * call.group <= 8 and not call.softcap
     for source in range(3 if split == 0 else 1):
         _load_queries(layer, call, job, source)
         if source == 0:
@@ -91,6 +74,9 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
             used, is_plain = min(TILE, stop - start), source != 2 and call.tokens == 1
             # Most tiles are a run of packed tokens that every query sees.
             is_run = source == 0 and not layer.window and start >= layer.sinks and start + used <= first
+            if is_run and in_place and used == TILE:
+                _attend_in_place(layer, call, job, record_of(layer, row, own_head, start))
+                continue
             if is_run:
                 record, is_plain = record_of(layer, row, own_head, start), True
                 for i in range(used):
@@ -125,8 +111,8 @@ def _load_queries(layer: Layer, call: Call, job: int, source: int) -> None:
         if source == 0 and lane == 0:
             for at in range(0, 4 * _quad_floats(width), 32):
                 save(quad + at, splat(0.0))
-            save(quad + 32 * width, splat(-1e38))
-        vector, shift = quad + 4 * (4 + lane) * width, f32(0)
+            save(quad + 32 * width + TOP, splat(-1e38))
+        vector, shift, total = quad + 4 * (4 + lane) * width, f32(0), 0.0
         if query < call.tokens * call.group:
             query_head = head % layer.heads * call.group + query % call.group
             decode_one(call.q.vectors, index_of(call.q, head // layer.heads, query_head, query // call.group), vector)
@@ -138,8 +124,23 @@ def _load_queries(layer: Layer, call: Call, job: int, source: int) -> None:
                     shift += x[i] * floats(frame_row(layer, head, MEAN))[i]
                     x[i] *= floats(frame_row(layer, head, GAIN))[i]
                 rotate(vector, dim, layer.k.block)
-        shifts = floats(quad + 32 * width + 64)
+                for i in range(dim):
+                    total += x[i]
+        shifts, totals = floats(quad + 32 * width + SHIFT), floats(quad + 32 * width + QUERY_SUM)
         shifts[lane] = shifts[lane + 4] = shift
+        totals[lane] = totals[lane + 4] = total
+
+
+@inner
+def _attend_in_place(layer: Layer, call: Call, job: int, record: int) -> None:
+    """A whole tile of codes that every query sees."""
+    logits, row, step = stack(TILE_LOGITS), 4 * call.width, layer.slot_step
+    for x in (layer.k.packed, layer.v.packed):
+        for at in range(0, TILE * x.step, 64):
+            prefetch(x.codes + (record + 2 * TILE) * x.step + at)
+    for index in range((call.tokens * call.group + 3) // 4):
+        make_logits(layer.k.packed, 0, record, step, TILE, _quad(call, job, index), row, logits)
+        accumulate(layer.v.packed, 0, record, step, TILE, _quad(call, job, index), row, logits)
 
 
 @inner
@@ -157,8 +158,7 @@ def _attend_tile(
     decode(values, records, used, value_tile, width)
     for index in range((call.tokens * call.group + 3) // 4):
         quad = _quad(call, job, index)
-        marks = quad + 32 * width
-        _multiply_keys(tile, quad + 16 * width, 4 * width, keys.dim, used, marks + 64, logits)
+        make_logits(keys, tile, 0, 0, used, quad, 4 * width, logits)
         x = floats(logits)
         if call.softcap:
             for i in range(4 * used):
@@ -170,47 +170,7 @@ def _attend_tile(
                     key = longs(held)[i]
                     if not 0 <= key <= query or (layer.window and query - key >= layer.window and key >= layer.pinned):
                         x[4 * i + lane] = -np.inf
-        _add_values(value_tile, quad, 4 * width, values.dim, used, marks, logits)
-
-
-@inner
-def _multiply_keys(tile: int, q: int, step: int, dim: int, used: int, shifts: int, logits: int) -> None:
-    for i in range(0, used, 2):
-        a = b = c = d = e = f = g = h = splat(0.0)
-        for at in range(0, 4 * dim, 32):
-            even, odd = load(tile + i * step + at), load(tile + i * step + step + at)
-            w, x, y, z = load(q + at), load(q + step + at), load(q + 2 * step + at), load(q + 3 * step + at)
-            a, b, c, d = fma(w, even, a), fma(x, even, b), fma(y, even, c), fma(z, even, d)
-            e, f, g, h = fma(w, odd, e), fma(x, odd, f), fma(y, odd, g), fma(z, odd, h)
-        save(logits + 16 * i, add(sums((a, b, c, d, e, f, g, h)), load(shifts)))
-
-
-@inner
-def _add_values(tile: int, out: int, step: int, dim: int, used: int, marks: int, logits: int) -> None:
-    """One step of the online softmax. Each half of a vector has the mass of every other token."""
-    top = load(marks)
-    for at in range(0, 16 * used, 32):
-        top = maximum(load(logits + at), top)
-    top, decays = maximum(top, swap_halves(top)), stack(8)
-    save(decays, exp2(subtract(load(marks), top)))
-    mass = multiply(load(marks + 32), load(decays))
-    for at in range(0, 16 * used, 32):
-        weights = exp2(subtract(load(logits + at), top))
-        save(logits + at, weights)
-        mass = add(mass, weights)
-    save(marks, top)
-    save(marks + 32, mass)
-    for at in range(0, 4 * dim, 64):
-        a = b = c = d = e = f = g = h = splat(0.0)
-        for i in range(used):
-            low, high, p = load(tile + i * step + at), load(tile + i * step + at + 32), floats(logits + 16 * i)
-            w, x, y, z = splat(p[0]), splat(p[1]), splat(p[2]), splat(p[3])
-            a, b, c, d = fma(w, low, a), fma(w, high, b), fma(x, low, c), fma(x, high, d)
-            e, f, g, h = fma(y, low, e), fma(y, high, f), fma(z, low, g), fma(z, high, h)
-        added = (a, b, c, d, e, f, g, h)
-        for n in range(8):
-            target = out + n // 2 * step + at + n % 2 * 32
-            save(target, fma(load(target), splat(floats(decays)[n // 2]), added[n]))
+        accumulate(values, value_tile, 0, 0, used, quad, 4 * width, logits)
 
 
 @inner
@@ -224,14 +184,14 @@ def merge_head(layer: Layer, call: Call, head: int) -> None:
         out = floats(call.out + 4 * ((row * call.tokens + token) * layer.heads * call.group + query_head) * dim)
         top = sink = floats(call.sink_logits)[query_head] * LOG2E if call.sink_logits else -np.inf
         for job in jobs:
-            top = max(top, floats(_quad(call, job, query // 4))[8 * width + lane])
+            top = max(top, floats(_quad(call, job, query // 4))[8 * width + TOP // 4 + lane])
         mass = math.exp((sink - top) / LOG2E)
         for i in range(dim):
             out[i] = 0
         for job in jobs:
             part = floats(_quad(call, job, query // 4))
-            weight = f32(math.exp((part[8 * width + lane] - top) / LOG2E))
-            mass += weight * (part[8 * width + 8 + lane] + part[8 * width + 12 + lane])
+            weight = f32(math.exp((part[8 * width + TOP // 4 + lane] - top) / LOG2E))
+            mass += weight * (part[8 * width + MASS // 4 + lane] + part[8 * width + MASS // 4 + 4 + lane])
             for i in range(dim):
                 out[i] += weight * part[lane * width + i]
         for i in range(dim):

@@ -1,10 +1,9 @@
-"""The compiled entry points, and the threads that run them."""
+"""The compiled entry points, and their division among threads."""
 
 import hashlib
-import os
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from numba import njit, typeof
 from .attend import Call, attend_job, merge_head
 from .copies import store_head, unpack_head
 from .memory import Layer, Tokens
+from .threads import together
 
 Kernel = Any
 _compiled: dict[Kernel, Callable[..., int]] = {}
@@ -62,8 +62,8 @@ except RuntimeError:  # no folder can be written to, as in a read-only container
 
 
 def threads_for(nanoseconds: int) -> int:
-    """Waking a thread pays only for about half a millisecond of work."""
-    return max(min(torch.get_num_threads(), nanoseconds // 500_000), 1)
+    """Waking a thread pays only for about a fifth of a millisecond of work."""
+    return max(min(torch.get_num_threads(), nanoseconds // 200_000), 1)
 
 
 def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:
@@ -74,17 +74,12 @@ def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:
     if threads <= 1:
         kernel(*arguments, 0, jobs)
         return
-    spans = [(jobs * i // threads, jobs * (i + 1) // threads) for i in range(threads)]
-    others = [_workers(os.getpid()).submit(kernel, *arguments, *span) for span in spans[1:]]
-    try:
-        kernel(*arguments, *spans[0])
-    finally:
-        wait(others)  # they write to the caller's tensors
-    for other in others:
-        other.result()
+    spans = deque((jobs * i // threads, jobs * (i + 1) // threads) for i in range(threads))
 
+    def work() -> None:
+        # Fewer threads may come than were asked for, so each takes spans until none is left.
+        with suppress(IndexError):
+            while True:
+                kernel(*arguments, *spans.popleft())
 
-@cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """Not Numba's own threads, which ignore torch's setting and, on some systems, abort if two callers meet."""
-    return ThreadPoolExecutor(os.cpu_count(), "kvfold")
+    together(work, threads)

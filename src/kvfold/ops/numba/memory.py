@@ -1,11 +1,12 @@
 """A layer and a chunk as addresses and sizes, and where a token lies among them."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..state import AFFINE, EXACT, FP8, Coding, Side, Spec, State
+from ..state import AFFINE, EXACT, FP8, Coding, Spec, State
 from .simd import inner, ints
 
 # How the numbers of a vector are stored.
@@ -66,36 +67,40 @@ def address(x: Tensor | None) -> int:
 
 
 def describe_layer(state: State, spec: Spec, limit: int) -> Layer:
-    slots = state.k.codes.shape[2]
-    steps = (1, spec.heads) if spec.token_major else (slots, 1)
-    table = 0 if state.paging is None else state.paging.table.data_ptr()
+    k, v, counters, frame, paging = state
+    addresses = [0 if x is None else x.data_ptr() for x in (*k, *v, counters, frame, paging and paging.table)]
+    dtype = (k.codes if k.exact is None else k.exact).dtype
+    return _layer(spec, dtype, k.codes.shape[2], state.capacity, limit, *addresses)
+
+
+@lru_cache(maxsize=1024)  # beside a short step, even building these tuples is slow
+def _layer(spec: Spec, dtype: torch.dtype, slots: int, capacity: int, limit: int, *addresses: int) -> Layer:
+    (counters, frame, table), steps = addresses[8:], (1, spec.heads) if spec.token_major else (slots, 1)
     return Layer(
-        _half(state.k, spec.k), _half(state.v, spec.v), state.counters.data_ptr(), address(state.frame), spec.heads,
-        spec.sinks, spec.recent, spec.window, spec.pinned, state.capacity, limit, *steps, table,
-        spec.page.bit_length() - 1,
+        _half(spec.k, dtype, *addresses[:4]), _half(spec.v, dtype, *addresses[4:8]), counters, frame, spec.heads,
+        spec.sinks, spec.recent, spec.window, spec.pinned, capacity, limit, *steps, table, spec.page.bit_length() - 1,
     )  # fmt: skip
 
 
-def _half(side: Side, coding: Coding) -> Half:
+def _half(coding: Coding, dtype: torch.dtype, codes: int, scales: int, zeros: int, exact: int) -> Half:
+    def plain(at: int) -> Vectors:
+        return Vectors(_FLOATS[dtype], coding.dim, coding.dim * dtype.itemsize, coding.dim * dtype.itemsize, at, 0, 0)
+
     if coding.kind == EXACT:
-        packed = _plain(side.codes)
-    else:
-        element = E4M3 if coding.kind == FP8 else INT8 if coding.kind == AFFINE else _UNSIGNED[coding.bits]
-        size = 2 * coding.words
-        packed = Vectors(
-            element, coding.dim, size, size, address(side.codes), address(side.scales), address(side.zeros)
-        )
-    return Half(packed, packed if side.exact is None else _plain(side.exact), coding.block)
-
-
-def _plain(x: Tensor, step: int = 0) -> Vectors:
-    dim = x.shape[3]
-    return Vectors(_FLOATS[x.dtype], dim, dim * x.itemsize, step or dim * x.itemsize, x.data_ptr(), 0, 0)
+        return Half(plain(codes), plain(codes), coding.block)
+    element = E4M3 if coding.kind == FP8 else INT8 if coding.kind == AFFINE else _UNSIGNED[coding.bits]
+    packed = Vectors(element, coding.dim, 2 * coding.words, 2 * coding.words, codes, scales, zeros)
+    return Half(packed, plain(exact) if exact else packed, coding.block)
 
 
 def describe_tokens(x: Tensor) -> Tokens:
     """Its last axis must be dense, and it must outlive the kernel."""
-    return Tokens(_plain(x, x.itemsize), *x.stride()[:3])
+    return _tokens(x.dtype, x.shape[3], x.data_ptr(), x.stride())
+
+
+@lru_cache(maxsize=256)
+def _tokens(dtype: torch.dtype, dim: int, at: int, strides: tuple[int, ...]) -> Tokens:
+    return Tokens(Vectors(_FLOATS[dtype], dim, dim * dtype.itemsize, dtype.itemsize, at, 0, 0), *strides[:3])
 
 
 @inner

@@ -109,6 +109,9 @@ subtract = _operation(V(V, V))(lambda b, x, y: b.fsub(x, y))
 multiply = _operation(V(V, V))(lambda b, x, y: b.fmul(x, y))
 fma = _operation(V(V, V, V))(_fma)
 maximum = _operation(V(V, V))(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+halves = _operation(V(types.float32, types.float32))(
+    lambda b, x, y: _pick(b, _spread(b, x), _spread(b, y), (0, 1, 2, 3, 12, 13, 14, 15))
+)
 swap_halves = _operation(V(V))(lambda b, x: _pick(b, x, x, (4, 5, 6, 7, 0, 1, 2, 3)))
 
 
