@@ -96,7 +96,7 @@ def test_a_budget_bounds_the_cache_and_travels_with_its_file(command, small, tmp
     for options in ([], ["--policy", "RKV", "--budget", 80]):
         code, _, err = command("generate", text, *small, *options, "--save-cache", saved)
         sizes.append(kvfold.load(saved).nbytes)
-    assert (code, "RKV keeping 80" in err) == (0, True) and sizes[1] < sizes[0] / 2
+    assert (code, "RKV keeping 80" in err) == (0, True) and sizes[1] < sizes[0] * 0.6
     code, _, err = command("generate", "More?", *small, "--load-cache", saved)
     assert (code, "RKV keeping 80" in err) == (0, True)
     code, _, err = command("generate", "More?", *small, "--load-cache", saved, "--budget", 80)

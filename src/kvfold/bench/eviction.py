@@ -19,6 +19,8 @@ from . import passages
 from .passages import BUDGET, MODELS, PROMPT, STEPS
 from .timing import Row
 
+# The budget that fits an eighth of the prompt alone.
+ONLY_PROMPT = 463
 Setting = tuple[str, Policy | None]
 
 
@@ -27,7 +29,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         eighth = max(b for b in range(BUDGET, PROMPT) if _share(model.config, "int4", Auto(b)) <= 1 / 8)
         settings: list[Setting] = [("exact", kind(BUDGET)) for kind in BUILT_IN.values()]
-        settings += [("int4", Auto(eighth)), ("int8", RKV((PROMPT + STEPS) // 10))]
+        settings += [("int4", Auto(eighth)), ("int4", Auto(eighth, rarity=20)), ("int4", Auto(ONLY_PROMPT))]
+        settings += [("int8", RKV((PROMPT + STEPS) // 10))]
         for kind in passages.KINDS:
             yield from compare(model, kind, settings)
 
@@ -48,6 +51,7 @@ def compare(model: Any, kind: str, settings: list[Setting]) -> Iterator[Row]:
             "text": kind,
             "format": format,
             "policy": None if policy is None else f"{type(policy).__name__}({policy.budget})",
+            "rarity": getattr(policy, "rarity", None),
             "bytes": _share(model.config, format, policy),
             "KL": float(kl.mean()),
             "KL_first_half": float(kl[:, : STEPS // 2].mean()),

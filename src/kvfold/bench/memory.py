@@ -1,6 +1,7 @@
 """Memory of 16 layers with 8 KV heads of size 128, filled in chunks of 512 and then decoded from.
 
-`allocator_MB` is what the GPU's allocator holds for the cache afterwards, and `peak_MB` the most it held.
+`allocator_MB` is what the GPU's allocator holds for the cache afterwards, and `peak_MB` the most it held. The rows
+with a policy have a budget of 1,024.
 """
 
 from collections.abc import Iterator
@@ -40,8 +41,7 @@ def _row(device: torch.device, depth: int, tokens: int, format: str, layout: Lay
     return {
         "tokens": tokens,
         "format": format,
-        "layout": type(layout).__name__,
-        "policy": None if policy is None else f"{type(policy).__name__}({policy.budget})",
+        "layout": type(policy or layout).__name__,
         "bf16_MB": full_bytes / 1e6,
         "nbytes_MB": cache.nbytes / 1e6,
         "allocator_MB": (after - before) / 1e6 or None,

@@ -54,7 +54,7 @@ Evict = Annotated[
     ),
 ]
 Budget = Annotated[
-    str | None, typer.Option(help="Tokens kept for each KV head, such as 2k.", metavar="TOKENS", show_default="all")
+    str | None, typer.Option(help="Tokens kept for each KV head, such as 2k.", metavar="COUNT", show_default="all")
 ]
 
 
@@ -134,7 +134,7 @@ def evaluate(
     model: Model = DEFAULT_MODEL,
     text: Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Pride and Prejudice")] = None,
     tokens: Annotated[
-        str | None, typer.Option(help="How much of it to use.", metavar="TOKENS", show_default="up to 2k")
+        str | None, typer.Option(help="How much of it to use.", metavar="COUNT", show_default="up to 2k")
     ] = None,
     json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw quality against bytes in this .png, .svg or .pdf.")] = None,
@@ -153,7 +153,7 @@ def evaluate(
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a config.json.")],
-    tokens: Annotated[str, typer.Option(help="The length of a row, such as 128k.", metavar="TOKENS")],
+    tokens: Annotated[str, typer.Option(help="The length of a row, such as 128k.", metavar="COUNT")],
     batch: Annotated[int, typer.Option(min=1, help="The number of rows.")] = 1,
     memory: Annotated[
         str | None, typer.Option(help="Room for weights and cache, such as 24GB.", metavar="SIZE")

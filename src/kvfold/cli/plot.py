@@ -21,16 +21,19 @@ def quality_against_bytes(rows: list[Any], title: str, path: Path) -> None:
         if own:
             axes.scatter(*zip(*points, strict=True), color=colour, marker=marker, label=group, zorder=2)
         for row, point in zip(own, points, strict=True):
-            side = (
-                {"ha": "right", "xytext": (-7, -3)}
-                if point[0] > 80 or row["setting"] == "k8v4"
-                else {"xytext": (7, -3)}
+            axes.annotate(
+                row["setting"], point, textcoords="offset points", color=colour, fontsize=8, xytext=(0, 7), ha="center"
             )
-            axes.annotate(row["setting"], point, textcoords="offset points", color=colour, fontsize=8, **side)
-    axes.set(xscale="log", yscale="log", xlabel="Bytes, % of the full cache", ylabel="KL from the full cache")
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="Bytes, % of the full cache",
+        ylabel="KL from the full cache, drawn from 1e-6",
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
     axes.set_title(title, fontsize=9, parse_math=False)
+    axes.margins(0.08)
     axes.grid(alpha=0.25)
     axes.legend(title="Lower left is better", fontsize=8, title_fontsize=8, loc="lower left")
     try:
