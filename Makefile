@@ -42,7 +42,7 @@ test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install -q $(TORCH)
 	.venv-newest/bin/pip install -q --upgrade -e ".[dev]" transformers
-	.venv-newest/bin/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,families generation saving cli))
+	.venv-newest/bin/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,families generation saving cli choosing eviction_in_models latent_models paging))
 
 test-executorch:
 	$(PYTHON) -m venv .venv-executorch

@@ -85,7 +85,7 @@ class ModelLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The first write allocates."""
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
         """Assisted decoding is about to check drafts, which count as decode steps."""
         if self.layer._schedule is not None:
             self.layer._schedule.longest_step = MOST_DRAFTS

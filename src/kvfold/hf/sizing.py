@@ -74,8 +74,8 @@ def _shape(attention: Any, config: Any) -> tuple[int, int, int]:
     dim = _first([attention, config], "head_dim") or config.hidden_size // config.num_attention_heads
     if hasattr(attention, "head_dim") and (width := _first([getattr(attention, "k_proj", None)], "out_features")):
         return width // dim, dim, (_first([getattr(attention, "v_proj", None)], "out_features") or width) * dim // width
-    if getattr(config, "new_decoder_architecture", False):  # Falcon repeats its keys before it caches them
-        return config.num_attention_heads, dim, dim
+    if getattr(config, "new_decoder_architecture", False) and hasattr(attention, "_split_heads"):
+        return config.num_attention_heads, dim, dim  # that version of Falcon caches a key for each query head
     heads = _first([attention, config], "num_key_value_heads", "num_kv_heads", "kv_heads", "num_heads")
     return heads or config.num_attention_heads, dim, dim
 
