@@ -103,7 +103,7 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         k, v = reference.unpack(state, spec, positions, held.dtype)
         refill(new._state, new_spec, state, spec, k, v, positions, start)
     if new._schedule is not None and old._schedule is not None:
-        new._schedule.steps, new._schedule.scale = old._schedule.steps, old._schedule.scale
+        new._schedule.resume(old._schedule)
         targets, sources = (
             buffers.as_ledger(buffers.first_slots(x._tensors, x_spec, longest), x_spec)
             for x, x_spec in ((new, new_spec), (old, spec))

@@ -41,7 +41,7 @@ class Eviction(NamedTuple):
         """
         spec, policy = self.spec, self.policy
         old, ledger = buffers.as_state(source, spec), buffers.as_ledger(source, spec)
-        positions = true_positions(old, ledger, policy.budget - policy.recent, longest)
+        positions = true_positions(old, ledger, policy._run_start, longest)
         scores = self._score(old, ledger, positions, chunk)
         picks = select(scores, old.lengths[:, 0], policy.budget, policy.sinks, policy.recent)
 
@@ -65,7 +65,7 @@ class Eviction(NamedTuple):
         decode = functools.partial(self.backend.unpack_side, state, self.spec, slots, self.dtype)
         earlier = None
         if ledger.scores is not None:
-            was_scored = (ledger.evicted[:, None] > 0) & (slots < self.policy.budget - self.policy.recent)
+            was_scored = (ledger.evicted[:, None] > 0) & (slots < self.policy._run_start)
             earlier = torch.where(was_scored[:, None], ledger.scores[:, :, : slots.shape[1], 0], torch.nan)
         tokens = Tokens(self.backend, decode, positions, self._queries(state, ledger, chunk), earlier, self.rotary)
         scores = self.policy.score(tokens)

@@ -189,7 +189,7 @@ class KVLayer(Editing):
 
     def _positions(self, tokens: int) -> Tensor:
         assert self.policy is not None
-        return true_positions(self._state, self._ledger, self.policy.budget - self.policy.recent, tokens)
+        return true_positions(self._state, self._ledger, self.policy._run_start, tokens)
 
     def _begin(self) -> None:
         self._catch_up()
@@ -280,7 +280,7 @@ class KVLayer(Editing):
             )
         first = first_query(self._state, tokens, chunk.counts, stored=True)
         policy = self.policy
-        if policy is not None and ((self._ledger.evicted > 0) & (first[:, 0] < policy.budget - policy.recent)).any():
+        if policy is not None and ((self._ledger.evicted > 0) & (first[:, 0] < policy._run_start)).any():
             raise CacheError(
                 f"Some of these {tokens} queries' own tokens may be evicted: only the newest {policy.recent} are "
                 "protected. Call layer(q, k, v), which attends before it stores."

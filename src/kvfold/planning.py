@@ -190,8 +190,9 @@ class Planning(Storage):
             if pages is not None:
                 pages.scatter(source, held.spec, budget)
                 own = {name: x for name, x in self._tensors.items() if name != "table"}
+                survivors = buffers.first_slots(source, held.spec, budget)
                 for name, x in buffers.first_slots(own, held.spec, budget).items():
-                    x.copy_(buffers.first_slots(source, held.spec, budget)[name])
+                    x.copy_(survivors[name])
         if pages is not None:
             if chunk is not None:
                 pages.advance()

@@ -48,6 +48,9 @@ class Schedule:
         self.scale: float | None = None  # of the last call's logits
         self.longest_step = 1  # more while drafts are checked, which would otherwise evict at every call
 
+    def resume(self, earlier: "Schedule") -> None:
+        self.steps, self.scale = earlier.steps, earlier.scale
+
     def is_step(self, tokens: int) -> bool:
         """A step uses spare slots. Any other write ends within the budget."""
         return tokens <= min(self.longest_step, self.slots - self.policy.budget)
@@ -73,7 +76,7 @@ class Schedule:
     def require_unbroken(self, held: Sequence[int], evicted: Sequence[int], counts: Sequence[int]) -> None:
         """A crop may take only the newest run of tokens, which every head holds."""
         for length, gone, count in zip(held, evicted, counts, strict=True):
-            if gone and count > (most := length - (self.policy.budget - self.policy.recent)):
+            if gone and count > (most := length - self.policy._run_start):
                 raise CacheError(
                     f"Cannot drop {count} of {length + gone} tokens: some before the newest {most} are evicted and "
                     "gone. Give the policy a larger `recent`, or fork() earlier."

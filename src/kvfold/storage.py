@@ -64,7 +64,7 @@ class Storage(nn.Module):
     ) -> None:
         self._schedule = Schedule.fitting(policy, format, layout, self._rotary)
         if self._schedule is not None and earlier is not None:
-            self._schedule.steps, self._schedule.scale = earlier.steps, earlier.scale
+            self._schedule.resume(earlier)
         self._format, self._layout = format, layout
         self._stored_as, self._shape = format, layout._shape
         if self._schedule is not None:

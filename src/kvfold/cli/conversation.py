@@ -51,8 +51,7 @@ class Conversation:
             if saved is None
             else load(saved, self.model, format=format, policy=policy)
         )
-        self.policy = self.cache.policy
-        self._follow(self.policy)
+        self._follow(self.cache.policy)
         self.ids: list[int] = []
         if saved is not None:
             if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
@@ -108,9 +107,10 @@ class Conversation:
                 kept = min(tokens, entry.window - 1) if entry.window else tokens
                 stock += kept * spec.heads * (spec.k.dim + spec.v.dim) * held.dtype.itemsize
         graph = ", CUDA graph" if self.cache.replays else ""
-        policy = "" if self.policy is None else f", {type(self.policy).__name__} keeping {self.policy.budget:,}"
+        policy = self.cache.policy
+        keeping = "" if policy is None else f", {type(policy).__name__} keeping {policy.budget:,}"
         typer.echo(
-            f"{layers[0].format.name} cache{policy}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
+            f"{layers[0].format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
             f"stock cache in {str(held.dtype).removeprefix('torch.')}: {decimal(stock)} "
             f"({self.cache.nbytes / stock:.0%}) | "
             f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s | back end: {self.cache.backend}{graph}",

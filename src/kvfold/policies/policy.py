@@ -49,6 +49,11 @@ class Policy(ABC):
         return 0
 
     @property
+    def _run_start(self) -> int:
+        """After an eviction, the slot from which a row's tokens are one unbroken run."""
+        return self.budget - self.recent
+
+    @property
     def _exact_recent(self) -> int:
         """The most recent tokens that a format may keep exact."""
         return self.recent
