@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench bench-kvpress test-newest test-executorch test-install
+.PHONY: demo test lint bench bench-kvpress figures figures-render test-newest test-executorch test-install
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -22,14 +22,27 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.ready
-	$(BIN)/pip install -q -e ".[bench]"
+bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load mla paging throughput video cpu quality eviction endless
 
-bench-kvpress:
+bench-kvpress: .venv-kvpress/.ready
+	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_peer.py
+
+# Measures every suite, or those in SUITES, then rewrites the docs. If one fails, the others are still published.
+figures: $(VENV)/.peers $(if $(filter kvpress,$(or $(SUITES),kvpress)),.venv-kvpress/.ready)
+	$(BIN)/python benchmarks/measure.py $(SUITES); status=$$?; $(BIN)/python benchmarks/render.py && exit $$status
+
+figures-render: $(VENV)/.ready
+	$(BIN)/python benchmarks/render.py
+
+$(VENV)/.peers: $(VENV)/.ready
+	$(BIN)/pip install -q -e ".[bench]"
+	touch $@
+
+.venv-kvpress/.ready: Makefile
 	$(PYTHON) -m venv .venv-kvpress
 	.venv-kvpress/bin/pip install -q $(TORCH) kvpress==0.5.5
-	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_peer.py
+	touch $@
 
 $(VENV)/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from kvfold.bench import passages
+from kvfold.bench.machine import describe
 
 RATIO = 1 - passages.BUDGET / passages.PROMPT
 # Those that free memory, and need neither training nor more passes over the prompt.
@@ -73,5 +74,6 @@ def main(name: str) -> None:
 
 
 if __name__ == "__main__":
+    print(json.dumps(describe(on_gpu=False)), flush=True)
     for model_name in sys.argv[1:] or passages.MODELS:
         main(model_name)

@@ -29,8 +29,9 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         eighth = max(b for b in range(BUDGET, PROMPT) if _share(model.config, "int4", Auto(b)) <= 1 / 8)
         settings: list[Setting] = [("exact", kind(BUDGET)) for kind in BUILT_IN.values()]
-        settings += [("int4", Auto(eighth)), ("int4", Auto(eighth, rarity=20)), ("int4", Auto(ONLY_PROMPT))]
-        settings += [("int8", RKV((PROMPT + STEPS) // 10))]
+        settings += [("int4", Auto(eighth)), ("int4", Auto(ONLY_PROMPT)), ("int8", RKV((PROMPT + STEPS) // 10))]
+        if name == MODELS[0]:
+            settings += [("int4", Auto(eighth, rarity=20))]
         for kind in passages.KINDS:
             yield from compare(model, kind, settings)
 

@@ -5,7 +5,7 @@ which leaves the model's function as it was.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any
@@ -24,6 +24,8 @@ PROMPT, STEPS, SHORT, LONG = 1536, 256, 20, 5000
 FORMATS = ("exact", "fp8", "int8", "k8v4", "int4", "k4v2", "plain-int8")
 # Back end, key axis, value axis. Groups of 64 take the same 4.5 bits a value as int4 does here.
 PEERS = (("hqq", 0, 0), ("hqq", 0, 1), ("hqq", 1, 1), ("quanto", 0, 0), ("quanto", -1, 0), ("quanto", -1, -1))
+# The best of them, and the same with its values on the other axis.
+OUTLIER_PEERS = PEERS[-2:]
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
@@ -36,7 +38,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 
     ids = passages[:, : PROMPT + STEPS]
     wanted = _forced(model, DynamicCache(), ids, PROMPT)
-    yield from _compare("plain", model, FORMATS, ids, wanted)
+    yield from _compare("plain", model, FORMATS, PEERS, ids, wanted)
 
     wanted_late = _forced(model, DynamicCache(), passages, SHORT + LONG - STEPS)
     late = _forced(model, for_model(model, "int4"), passages, SHORT + LONG - STEPS)
@@ -45,13 +47,15 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late)
 
     _plant_outliers(model)
-    yield from _compare("outliers", model, ("int8", "int4"), ids, wanted)
+    yield from _compare("outliers", model, ("int8", "int4"), OUTLIER_PEERS, ids, wanted)
 
 
-def _compare(test: str, model: Any, formats: tuple[str, ...], ids: Tensor, wanted: Tensor) -> Iterator[Row]:
+def _compare(
+    test: str, model: Any, formats: Sequence[str], peers: Sequence[tuple[str, int, int]], ids: Tensor, wanted: Tensor
+) -> Iterator[Row]:
     for format in formats:
         yield _row(test, format, _forced(model, for_model(model, format), ids, PROMPT), wanted)
-    for backend, key_axis, value_axis in PEERS:
+    for backend, key_axis, value_axis in peers:
         make: Callable[[], Any] = functools.partial(QuantizedCache, backend, model.config, 4, key_axis, value_axis)
         # A passage at a time, since some of these settings would mix the rows of a batch.
         logits = torch.cat([_forced(model, make(), row, PROMPT) for row in ids.split(1)])

@@ -1,9 +1,9 @@
 """Run benchmark suites and print their rows."""
 
 import json
-import platform
+import sys
+from contextlib import redirect_stdout
 from importlib import import_module
-from importlib.metadata import version
 
 import torch
 from rich import box
@@ -11,33 +11,33 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..bench.machine import describe
 from ..bench.timing import Row
 
 
 def run(suites: list[str], as_json: bool, small: bool) -> None:
+    machine = describe(torch.cuda.is_available())
+    if as_json:
+        print(json.dumps({"machine": machine, **{suite: measure(suite, small) for suite in suites}}, indent=1))
+        return
+    out = Console()
+    out.print(Text(", ".join(f"{name}: {value}" for name, value in machine.items())))
+    for suite in suites:
+        out.print(table(measure(suite, small), str(import_module(f"kvfold.bench.{suite}").__doc__).splitlines()[0]))
+
+
+def measure(suite: str, small: bool) -> list[Row]:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    machine = {
-        "device": torch.cuda.get_device_name()
-        if on_gpu
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
-        **{name: version(name) for name in ("torch", "transformers", *(["triton"] * on_gpu))},
-    }
-    out, status = Console(), Console(stderr=True)
-    if not as_json:
-        out.print(Text(", ".join(f"{name}: {value}" for name, value in machine.items())))
-    results = {}
-    for suite in suites:
-        module, rows = import_module(f"kvfold.bench.{suite}"), []
-        with status.status(f"{suite}: starting") as spinner, torch.no_grad():
-            for row in module.measure(device, small or not on_gpu):
-                rows.append(row)
-                spinner.update(f"{suite}: {len(rows)} rows done")
-        results[suite] = rows
-        if not as_json:
-            out.print(table(rows, str(module.__doc__).splitlines()[0]))
-    if as_json:
-        print(json.dumps({"machine": machine, **results}, indent=1))
+    status, rows = Console(stderr=True), []
+    # What a peer prints must not land in the JSON.
+    with status.status(f"{suite}: starting") as spinner, redirect_stdout(sys.stderr), torch.no_grad():
+        for row in import_module(f"kvfold.bench.{suite}").measure(device, small or not on_gpu):
+            rows.append(row)
+            spinner.update(f"{suite}: {len(rows)} rows done")
+            if not status.is_terminal:  # a log then shows the pace, and keeps the rows of a run that fails
+                status.out(f"{suite}: {json.dumps(row)}")
+    return rows
 
 
 def table(rows: list[Row], title: str | None = None) -> Table:
