@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from .gradients import without_backward
+from .gradients import tracked, without_backward
 from .ops import reference
 from .ops.addresses import chunk_positions, first_query, history_positions, history_ranges, is_viewable, visible
 from .ops.state import FEW, Bounds, Chunk, Partial, Softmax, Spec, State
@@ -53,11 +53,6 @@ def attend(
     if keep:
         backend.store(state, spec, chunk, bounds)
     return out
-
-
-def tracked(*inputs: Tensor | None) -> list[Tensor]:
-    """Those that autograd is following."""
-    return [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _suits_sdpa(q: Tensor, spec: Spec, softmax: Softmax) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .formats import Format, Rotary
 from .formats.frame import neutral_frame
-from .layouts.contiguous import Shape
+from .layouts.layout import Shape
 from .ops.ledger import Ledger
 from .ops.reference.codecs import fields
 from .ops.state import EXACT, Paging, Side, Spec, State

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import checks, saving
 from .errors import CacheError, require_int
 from .layer import KVLayer
-from .planning import require_pages
+from .pooling import require_pages
 
 
 class Cache(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import without_backward
+from .gradients import tracked, without_backward
 
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -52,10 +52,10 @@ def attend(
     if not is_traced():
         return owner._attend(q, k, v, valid, scale, softcap, sink_logits, keep)  # type: ignore[no-any-return]
     width = width or (owner._value_dim() if v is None else v.shape[3])
-    tracked = [x for x in (q, k, v, sink_logits) if x is not None and x.requires_grad]
+    needs_grad = tracked(q, k, v, sink_logits)
     with torch.no_grad():
         out = _attend(owner._ticket.number, q, k, v, valid, scale, softcap, sink_logits, keep, width)
-    return without_backward(out, tracked) if tracked and torch.is_grad_enabled() else out
+    return without_backward(out, needs_grad) if needs_grad else out
 
 
 def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
@@ -74,7 +74,7 @@ def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tens
         keys, values, mask = _update(
             owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most
         )
-    if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+    if tracked(k, v):
         return without_backward(keys, [k, v]), without_backward(values, [k, v]), mask
     return keys, values, mask
 

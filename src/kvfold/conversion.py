@@ -5,16 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import buffers, decoded, ops
 from .errors import CacheError
 from .formats import Format
 from .layer import KVLayer
-from .layouts import Growable, Layout, Paged, Ring, window_pattern
+from .layouts import Growable, Layout, Paged, Ring, require_layout, window_pattern
 from .mla.layer import LatentLayer
 from .ops import reference
 from .ops.addresses import oldest_held
+from .ops.ledger import Ledger
 from .ops.reference.refill import refill
 
 
@@ -27,43 +28,43 @@ def convert(
     makes every second one a `Ring(8)`, and leaves the others their layout. A cache from `for_model` takes
     only a `format`, since its model decides the rest.
     """
-    if not isinstance(target, nn.Module):
-        target = getattr(getattr(target, "self_attention_cache", target), "_core", target)
-        if isinstance(target, nn.Module) and (layout is not None or windows is not None):
+    if not isinstance(target, nn.Module) and hasattr(target, "_core"):  # `hf` cannot be imported from here
+        if layout is not None or windows is not None:
             raise CacheError("A cache from for_model can change only its format. Pass layout or window to for_model.")
+        target = target._core
     layers = [x for x in target.modules() if isinstance(x, KVLayer)] if isinstance(target, nn.Module) else []
     if not layers:
         raise CacheError(f"There is no KVLayer to convert in this {type(target).__name__}.")
-    results = []
-    for layer, window in zip(layers, window_pattern(windows, len(layers)), strict=True):
-        chosen = layer.layout if layout is None else layout
-        if window:
-            chosen = (
-                replace(chosen, window=window)
-                if isinstance(chosen, Ring)
-                else Ring(window, token_major=chosen.token_major)
-            )
-        policy = None if isinstance(chosen, Layout) and chosen._shape.window else layer.policy
-        # Tokens are converted between contiguous layouts, on either side of which there may be a pool.
-        flat = Growable(token_major=chosen.token_major) if isinstance(chosen, Paged) else chosen
-        result = type(layer)(
-            layer.format if format is None else format, flat, policy, rotary=layer._rotary, backend=layer._backend
-        )
-        if layer._held is not None:
-            with ops.running_on(layer._held.device):
-                _copy(layer if layer._pages is None else layer.fork()._leave_pool(), result)
-        if isinstance(chosen, Paged):
-            result._enter_pool(chosen)
-        results.append(result)
+    if layout is not None:
+        require_layout(layout)
+    results = [
+        _converted(layer, layer.format if format is None else format, _with_window(layout or layer.layout, window))
+        for layer, window in zip(layers, window_pattern(windows, len(layers)), strict=True)
+    ]
     for layer, result in zip(layers, results, strict=True):
-        layer._configure(result.format, result.layout, result.policy, result._schedule)
-        layer._pages = result._pages
-        layer._install(result._held, result._tensors)
-        layer._recount()
+        layer._become(result)
+
+
+def _with_window(layout: Layout, window: int) -> Layout:
+    if not window:
+        return layout
+    return replace(layout, window=window) if isinstance(layout, Ring) else Ring(window, token_major=layout.token_major)
+
+
+def _converted(old: KVLayer, format: str | Format, layout: Layout) -> KVLayer:
+    # Pages are taken last, when it is known how many the rows need.
+    flat = Growable(token_major=layout.token_major) if isinstance(layout, Paged) else layout
+    new = type(old)(format, flat, None if flat._shape.window else old.policy, rotary=old._rotary, backend=old._backend)
+    if old._held is not None:
+        with ops.running_on(old._held.device):
+            _copy(old, new)
+    if isinstance(layout, Paged):
+        new._enter_pool(layout)
+    return new
 
 
 def _copy(old: KVLayer, new: KVLayer) -> None:
-    held, state = old._require_held("convert"), old._state
+    held = old._require_held("convert")
     spec, longest = held.spec, max(old._counts)
     if new.policy is None and old.policy is not None and old._ledger.evicted.any():
         raise CacheError(
@@ -85,7 +86,15 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         k, v, held_at = old.read()
         new.append(k, v, held_at[:, 0] >= 0)
         return
-    new_spec, oldest = new._require_held("convert").spec, oldest_held(state, spec)
+    _copy_tokens(old, new)
+    if new._schedule is not None and old._schedule is not None:
+        new._schedule.resume(old._schedule)
+        _copy_ledger(old, new, longest)
+
+
+def _copy_tokens(old: KVLayer, new: KVLayer) -> None:
+    held, state, new_spec = old._require_held("convert"), old._state, new._require_held("convert").spec
+    spec, oldest = held.spec, oldest_held(state, held.spec)
     # Positions from `spec.pinned` up to `oldest` are gone.
     has_gap = oldest > spec.pinned
     needed = (
@@ -97,17 +106,18 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
             "that are gone. Choose a window and sinks that the held tokens cover."
         )
     start = torch.maximum(oldest * has_gap, state.lengths - (new.capacity - new_spec.pinned))
-    positions: Tensor = decoded.held_positions(state, spec)
+    positions = decoded.held_positions(state, spec)
     positions = torch.where((positions < new_spec.pinned) | (positions >= start), positions, -1)
     if positions.shape[1]:
         k, v = reference.unpack(state, spec, positions, held.dtype)
         refill(new._state, new_spec, state, spec, k, v, positions, start)
-    if new._schedule is not None and old._schedule is not None:
-        new._schedule.resume(old._schedule)
-        targets, sources = (
-            buffers.as_ledger(buffers.first_slots(x._tensors, x_spec, longest), x_spec)
-            for x, x_spec in ((new, new_spec), (old, spec))
-        )
-        for target, source in zip(targets, sources, strict=True):
-            if target is not None and source is not None:
-                target.copy_(source)
+
+
+def _copy_ledger(old: KVLayer, new: KVLayer, slots: int) -> None:
+    def ledger(layer: KVLayer) -> Ledger:
+        spec = layer._require_held("convert").spec
+        return buffers.as_ledger(buffers.first_slots(layer._tensors, spec, slots), spec)
+
+    for target, source in zip(ledger(new), ledger(old), strict=True):
+        if target is not None and source is not None:
+            target.copy_(source)

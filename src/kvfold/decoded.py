@@ -34,7 +34,7 @@ def slot_positions(state: State, spec: Spec) -> Tensor:
 
 def with_history(
     backend: ModuleType, state: State, spec: Spec, k: Tensor, v: Tensor, valid: Tensor | None, bounds: Bounds,
-    is_ring: bool,
+    is_ring: bool, may_view: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Keys and values for a chunk that is about to be stored, its own as they came, and the additive mask."""
     batch, _, tokens, _ = k.shape
@@ -45,7 +45,7 @@ def with_history(
     # A recording has loose bounds, so it always takes the last, general way.
     is_even = valid is None and bounds.shortest == bounds.longest
 
-    if is_even and end <= capacity and is_viewable(spec) and not (k.requires_grad or v.requires_grad):
+    if may_view and is_even and end <= capacity and is_viewable(spec) and not (k.requires_grad or v.requires_grad):
         # Views, which show the chunk once it is stored.
         keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]
         positions = torch.arange(end, device=k.device).expand(batch, end)

@@ -11,7 +11,6 @@ from . import buffers, checks, ops
 from .errors import CacheError
 from .layouts import Growable, Paged
 from .ops.addresses import exact_floor, oldest_held
-from .ops.state import NO_LIMIT
 from .pages import Pages
 from .planning import Planning
 
@@ -150,12 +149,19 @@ class Editing(Planning):
 
         return commit
 
+    def _become(self, other: Self) -> None:
+        """Take the settings and the very tensors of a layer that is then thrown away."""
+        self._configure(other._format, other._layout, other.policy, other._schedule)
+        self._pages = other._pages
+        self._install(other._held, other._tensors)
+        self._recount()
+
     def _leave_pool(self) -> Self:
         """Become a growable layer with the same contents."""
         layout = Growable(token_major=self._layout.token_major)
         self._configure(self._format, layout, self.policy, self._schedule)
         if (held := self._held) is not None:
-            slots = min(layout._slots_for(max(self._recount())), self._shape.most or NO_LIMIT)
+            slots = self._slots_for(max(self._recount()))
             with torch.inference_mode(False):
                 self._install(held._replace(spec=held.spec._replace(page=0)), self._copied(slots))
         self._pages = None

@@ -19,9 +19,6 @@ from .ops.state import EXACT, FLOOR, LENGTH, Chunk, Spec, State
 from .policies import Policy, Tokens
 from .policies.tokens import Queries
 
-# Queries are drawn from at most this many of a long write's newest tokens.
-SPAN = 512
-
 
 class Eviction(NamedTuple):
     backend: ModuleType
@@ -80,20 +77,14 @@ class Eviction(NamedTuple):
     def _queries(self, state: State, ledger: Ledger, chunk: Chunk | None) -> Queries | None:
         if ledger.queries is None or ledger.query_ends is None:
             return None
-        vectors, ring = ledger.queries, ledger.queries.shape[2]
+        vectors = ledger.queries
         ages = torch.where(ledger.query_ends > 0, state.lengths + ledger.evicted[:, None] - ledger.query_ends, -1)
-        if (
-            chunk is not None
-            and chunk.q is not None
-            and (drawn := min(self.policy._DRAWN, chunk.q.shape[2] - ring)) > 0
-        ):
+        if chunk is not None and chunk.q is not None:
             counts = torch.full_like(state.lengths, chunk.q.shape[2]) if chunk.counts is None else chunk.counts[:, None]
-            # Side by side at first, and then ever further apart.
-            steps, most = torch.arange(drawn, device=ages.device, dtype=torch.int32), self.policy._DRAWN
-            more = ring + steps + steps**2 * (counts.clamp(max=SPAN) - ring - most).clamp(min=0) // most**2
-            index = (counts - 1 - more).clamp(min=0).long()[:, None, :, None]
-            vectors = torch.cat([vectors, chunk.q.take_along_dim(index, 2)], 2)
-            ages = torch.cat([ages, torch.where(more < counts, more, -1)], 1)
+            if (more := self.policy._drawn_ages(counts, chunk.q.shape[2])) is not None:
+                index = (counts - 1 - more).clamp(min=0).long()[:, None, :, None]
+                vectors = torch.cat([vectors, chunk.q.take_along_dim(index, 2)], 2)
+                ages = torch.cat([ages, torch.where(more < counts, more, -1)], 1)
         return Queries(vectors, ages, self.spec.k.dim**-0.5 if self.scale is None else self.scale)
 
     def _renumber(self, state: State, ledger: Ledger, dropped: Tensor) -> None:

@@ -8,6 +8,11 @@ from torch import Tensor
 from .errors import CacheError
 
 
+def tracked(*inputs: Tensor | None) -> list[Tensor]:
+    """Those that autograd is following."""
+    return [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
+
+
 @torch.library.custom_op("kvfold::without_backward", mutates_args=[])
 def without_backward(out: Tensor, inputs: list[Tensor]) -> Tensor:
     """`out`, tied to `inputs` so that gradients cannot quietly skip the attention."""

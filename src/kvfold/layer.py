@@ -7,6 +7,7 @@ from . import attention, buffers, checks, compiled, decoded, ops, padding
 from .editing import Editing
 from .errors import CacheError
 from .formats import Format, Rotary
+from .gradients import tracked
 from .layouts import Layout, Ring
 from .ops.addresses import first_query, if_held, oldest_held
 from .ops.ledger import slots_of, true_positions
@@ -140,7 +141,7 @@ class KVLayer(Editing):
             k, v, valid, held = self._accept(k, v, valid)
         checks.queries(q, held, (q if k is None else k).shape[2])
         softmax = checks.softmax(q, scale, softcap, sink_logits)
-        if attention.tracked(q, k, v, sink_logits):
+        if tracked(q, k, v, sink_logits):
             self.__dict__["_is_tracking"] = True
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
@@ -164,11 +165,11 @@ class KVLayer(Editing):
         with ops.running_on(held.device):
             chunk = padding.compact(None, k, v, valid)
             self._reserve(held, chunk)
-            # An eviction would move the tokens under a view.
-            bounds = self._bounds()._replace(shortest=-1) if self._overflows(held, chunk) else self._bounds()
             keys, values, mask = decoded.with_history(
-                self._ops, self._state, held.spec, k, v, valid, bounds, isinstance(self._layout, Ring)
-            )
+                self._ops, self._state, held.spec, k, v, valid, self._bounds(),
+                is_ring=isinstance(self._layout, Ring),
+                may_view=not self._overflows(held, chunk),  # an eviction would move the tokens under a view
+            )  # fmt: skip
             self._store(held, chunk)
         return self._outward(keys), self._outward(values), mask
 
@@ -216,7 +217,8 @@ class KVLayer(Editing):
         else:
             if schedule is not None and chunk.q is None:
                 schedule.require_no_queries(self._range[1] + tokens)
-            self._plan_write(held, tokens, chunk.counts, self._is_step(tokens), may_wait=tokens > 1)
+            needed = self._needed(tokens, chunk.counts, may_wait=tokens > 1)
+            self._plan_write(held, needed, tokens, chunk.counts, self._is_step(tokens))
         if schedule is not None and chunk.q is not None:
             self._make_room_for_queries(held, chunk.q.shape[1])
 

@@ -28,6 +28,10 @@ class Pages:
         for row in self.rows:
             pool._share(row)
 
+    @classmethod
+    def empty(cls, pool: Pool, batch: int) -> Self:
+        return cls(pool, [[]] * batch, [0] * batch)
+
     def __del__(self) -> None:
         for row in self.rows:
             self.pool._release(row)

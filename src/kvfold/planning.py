@@ -1,7 +1,6 @@
-"""The host's part of a write: it counts tokens, and grows, claims pages, evicts or refuses."""
+"""The host's part of a write: it counts tokens, and grows, evicts or refuses."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -10,13 +9,12 @@ from torch import Tensor
 from . import buffers, ops
 from .errors import CacheError, require_int
 from .eviction import Eviction
-from .layouts import Paged, Pool
 from .ops.state import NO_LIMIT, Bounds, Chunk
-from .pages import Pages, Span
-from .storage import Held, Storage
+from .pooling import Pooling, require_pages
+from .storage import Held
 
 
-class Planning(Storage):
+class Planning(Pooling):
     def allocate(
         self,
         batch: int,
@@ -58,13 +56,12 @@ class Planning(Storage):
 
     def _plan_prepare(self, tokens: int) -> Callable[[], bool]:
         """Check a `prepare`, and return the function that makes it."""
-        held, epoch = self._require_held("prepare"), self._epoch
-        self._needed(tokens)
+        held, epoch, needed = self._require_held("prepare"), self._epoch, self._needed(tokens)
         if self._schedule is not None:
             self._schedule.require_spare(self._range[1], tokens)
 
         def commit() -> bool:
-            self._plan_write(held, tokens, None, is_step=True, may_wait=False)
+            self._plan_write(held, needed, tokens, None, is_step=True)
             self._range[1] += tokens  # only the upper bound, since the replay may never come
             if self._pages is not None:
                 self._pages.advance()
@@ -74,54 +71,14 @@ class Planning(Storage):
 
         return commit
 
-    def _is_step(self, tokens: int) -> bool:
-        return self._schedule is None or self._schedule.is_step(tokens)
-
-    def _plan_write(self, held: Held, tokens: int, counts: Tensor | None, is_step: bool, may_wait: bool) -> None:
-        """All that a write needs from the host. Refusals come first."""
-        needed = self._needed(tokens, counts, may_wait)
+    def _plan_write(self, held: Held, needed: int, tokens: int, counts: Tensor | None, is_step: bool) -> None:
+        """All that a write needs from the host, once `_needed` has let it pass. Refusals come first."""
         added = require_pages([self], held.batch, tokens, counts, is_step) if self._shape.page else []
         self._make_room(held, needed)
-        if self._pages is not None:
-            self._pages.claim(self._tensors["table"], held.spec, self._spans(self._pages, tokens, added, is_step))
-            self._pages.coming = added
+        if added:
+            self._claim_pages(held, tokens, added, is_step)
         if is_step:
             self._evict_if_due(tokens)
-
-    def _spans(self, pages: Pages, tokens: int, added: list[int], is_step: bool) -> dict[int, Span]:
-        """The slots that a write changes, for each row that does not have them to itself yet."""
-        schedule, spans = self._schedule, {}
-        evicts = schedule is not None and (not is_step or schedule.is_due(tokens))
-        budget = schedule.policy.budget if schedule is not None and evicts else NO_LIMIT
-        # The write that fixes a row's frame packs its first keys again.
-        open_up_to = self._stored_as.sinks + self._stored_as.recent if self._format._calibrated else -1
-        for row, (length, limit, count) in enumerate(zip(pages.lengths, pages.limits, added, strict=True)):
-            if length + count * (not is_step) > budget:
-                spans[row] = 0, budget + count * is_step
-            elif count and length + count > limit:
-                spans[row] = limit or (0 if length <= open_up_to else length), length + count
-        return spans
-
-    def _pages_wanted(self, tokens: int, added: list[int], is_step: bool) -> int:
-        assert isinstance(self._layout, Paged)
-        pages = self._pages
-        if pages is None or len(pages.rows) != len(added):
-            pages = Pages(self._layout.pool, [[]] * len(added), [0] * len(added))
-        spans = self._spans(pages, tokens, added, is_step)
-        return pages.wanted(spans) if spans else 0
-
-    def _settle_pages(self) -> None:
-        if self._pages is not None:
-            self._pages.settle(self._tensors["table"], self._recount())
-
-    def _bind_pool(self, held: Held) -> None:
-        """Give the layer empty rows in its pool."""
-        assert isinstance(self._layout, Paged)
-        pool = self._layout.pool
-        everything = self._describe_tokens(held, 1, pool.pages * pool.page_size)
-        description = {name: x for name, x in everything.items() if name in buffers.POOLED}
-        pool._bind(self._page_kind(held), lambda: buffers.allocate(description, held.spec, held.device, None))
-        self._pages = Pages(pool, [[]] * held.batch, [0] * held.batch)
 
     def _needed(self, tokens: int, counts: Tensor | None = None, may_wait: bool = False) -> int:
         """The longest row after a write, or a bound on it. Refuses a write that cannot fit."""
@@ -145,7 +102,7 @@ class Planning(Storage):
     def _make_room(self, held: Held, needed: int) -> None:
         if held == self._held and (needed <= self.capacity or self.capacity == self._shape.most):
             return
-        slots = min(self._layout._slots_for(needed), self._shape.most or NO_LIMIT)
+        slots = self._slots_for(needed)
         if needed > slots and not held.spec.window and not self._schedule:
             raise CacheError(f"The cache has a capacity of {slots} tokens, not {needed}.")
         # Tensors made in inference mode could not be written outside it.
@@ -188,11 +145,7 @@ class Planning(Storage):
                 source = draft or (self._tensors if pages is None else self._copied(longest))
                 eviction.run(self._tensors if pages is None else source, source, longest, chunk)
             if pages is not None:
-                pages.scatter(source, held.spec, budget)
-                own = {name: x for name, x in self._tensors.items() if name != "table"}
-                survivors = buffers.first_slots(source, held.spec, budget)
-                for name, x in buffers.first_slots(own, held.spec, budget).items():
-                    x.copy_(survivors[name])
+                self._copy_back(held, source, budget)
         if pages is not None:
             if chunk is not None:
                 pages.advance()
@@ -221,28 +174,3 @@ class Planning(Storage):
             self._range[0] += tokens
         elif counts.is_cpu:
             self._recount()
-
-
-def require_pages(
-    layers: Iterable[Planning], batch: int, tokens: int, counts: Tensor | None = None, is_step: bool | None = None
-) -> list[int]:
-    """Refuse a write that the layers' pools cannot take from all of them. Returns each row's tokens, or a bound."""
-    paged = [(layer, layer.layout.pool) for layer in layers if isinstance(layer.layout, Paged)]
-    if not paged:
-        return []
-
-    def wanted(added: list[int]) -> Counter[Pool]:
-        pages = Counter[Pool]()
-        for layer, pool in paged:
-            pages[pool] += layer._pages_wanted(tokens, added, layer._is_step(tokens) if is_step is None else is_step)
-        return pages
-
-    # A decode step does not wait to learn which rows are padding, unless it would otherwise be refused.
-    added = [tokens] * batch if counts is None or (tokens == 1 and not counts.is_cpu) else counts.int().tolist()
-    if any(pages > pool.free for pool, pages in wanted(added).items()):
-        for layer, _ in paged:
-            layer._settle_pages()
-        added = added if counts is None else counts.int().tolist()
-        for pool, pages in wanted(added).items():
-            pool._require(pages)
-    return added

@@ -1,6 +1,5 @@
 """The saved-cache file: safetensors, with a JSON description in its metadata. `docs/files.md` defines it."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,21 +13,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from . import buffers, decoded
+from . import buffers, decoded, header, layouts
 from .errors import CacheError
 from .formats import Format, Rotary
 from .layer import KVLayer
-from .layouts import Growable, Paged, Pool, Ring, Static
+from .layouts import Paged, Pool
 from .mla.layer import LatentLayer
 from .ops.addresses import exact_positions, if_held
 from .ops.state import PARTNER, Spec
 from .policies import BUILT_IN, Policy
 from .storage import Held
 
-VERSION = 2
 File = str | os.PathLike[str]
 
-_LAYOUTS = {"growable": Growable, "ring": Ring, "static": Static}
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -47,7 +44,7 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
     for index, layer in enumerate(layers):
         if isinstance(layer.layout, Paged):
             layer = layer.fork()._leave_pool()
-        kind = next(name for name, layout in _LAYOUTS.items() if isinstance(layer.layout, layout))
+        kind = next(x for x in type(layer.layout).__mro__ if x in layouts.SAVED.values()).__name__.lower()
         entry = {
             "format": asdict(layer.format),
             "layout": {"kind": kind} | asdict(layer.layout),
@@ -97,7 +94,7 @@ def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
 def write(path: File, saved: Saved) -> None:
     """Readers see the old file or the whole new one, whatever happens in between."""
     path = Path(path).resolve()
-    metadata = {"kvfold_version": str(VERSION), "kvfold": json.dumps(saved.description)}
+    metadata = header.encode(saved.description)
     tensors = {name: x.detach().cpu().contiguous() for name, x in saved.tensors.items()}
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvfold-") as folder:
@@ -113,20 +110,10 @@ def write(path: File, saved: Saved) -> None:
 @contextmanager
 def reading(path: File) -> Iterator[Saved]:
     """The file's contents. Whatever is found wrong with them, here or by the caller, is a `CacheError`."""
-    if not Path(path).is_file():
-        raise CacheError(f"Cannot load {path}: there is no such file.")
+    header.require_file(path)
     try:
         with safe_open(path, "pt") as file, torch.inference_mode(False):
-            metadata = file.metadata() or {}
-            if "kvfold_version" not in metadata:
-                raise CacheError("It is a safetensors file, but not a saved cache.")
-            if not 1 <= (version := int(metadata["kvfold_version"])) <= VERSION:
-                raise CacheError(
-                    f"It has format version {version}, and this kvfold reads up to {VERSION}. Upgrade kvfold."
-                )
-            description = json.loads(metadata["kvfold"])
-            if version == 1:
-                description["layers"] = [dict(entry, policy=None, latent=False) for entry in description["layers"]]
+            description = header.decode(file.metadata() or {})
             yield Saved(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except CacheError as error:
         raise CacheError(f"Cannot load {path}. {error}") from None
@@ -141,7 +128,7 @@ def restore(
     settings = dict(entry["layout"])
     layer = (LatentLayer if entry["latent"] else KVLayer)(
         Format(**entry["format"]),
-        _LAYOUTS[settings.pop("kind")](**settings),
+        layouts.SAVED[settings.pop("kind")](**settings),
         entry["policy"] and _restore_policy(entry["policy"], policy),
         token_axis=entry["token_axis"],
         rotary=entry["rotary"] and Rotary(**entry["rotary"]),

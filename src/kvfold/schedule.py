@@ -67,7 +67,7 @@ class Schedule:
 
     def require_no_queries(self, longest: int) -> None:
         """For a write that brings none."""
-        if self.policy.queries and not self.policy._DRAWN and longest > self.policy.budget:
+        if self.policy.queries and self.policy._NEEDS_QUERIES and longest > self.policy.budget:
             raise CacheError(
                 f"{type(self.policy).__name__} scores with queries, and this write has none. Call layer(q, k, v) or "
                 "append(k, v, q=q); or use Auto, KeyDiff or Streaming, which can do without."

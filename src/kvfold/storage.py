@@ -1,4 +1,4 @@
-"""What a layer is set to and holds. `planning`, `editing` and `layer` add what it does."""
+"""What a layer is set to and holds. `pooling`, `planning`, `editing` and `layer` add what it does."""
 
 import weakref
 from types import ModuleType
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from . import buffers, checks, ops
 from .errors import CacheError
 from .formats import Format, Rotary
-from .layouts import Growable, Layout, Paged
+from .layouts import Growable, Layout, Paged, require_layout
 from .ops import reference
 from .ops.ledger import Ledger
-from .ops.state import Spec, State
+from .ops.state import NO_LIMIT, Spec, State
 from .pages import Pages
 from .policies import Policy
 from .schedule import Schedule
@@ -42,10 +42,8 @@ class Storage(nn.Module):
         backend: str | None,
     ) -> None:
         super().__init__()
-        if layout is not None and not isinstance(layout, Layout):
-            raise CacheError(
-                f"layout must be Growable(), Static(capacity), Ring(window) or Paged(pool), not {layout!r}."
-            )
+        if layout is not None:
+            require_layout(layout)
         if rotary is not None and not isinstance(rotary, Rotary):
             raise CacheError(f"rotary must be a kvfold.Rotary, not {type(rotary).__name__}.")
         if backend is not None and backend not in ops.BACKENDS:
@@ -168,6 +166,12 @@ class Storage(nn.Module):
         return buffers.make_spec(
             self._stored_as, self._layout._shape, self._layout.token_major, heads, key_dim, value_dim
         )
+
+    def _slots_for(self, tokens: int) -> int:
+        return min(self._layout._slots_for(tokens), self._shape.most or NO_LIMIT)
+
+    def _is_step(self, tokens: int) -> bool:
+        return self._schedule is None or self._schedule.is_step(tokens)
 
     def _require_shape(self, batch: int, heads: int, key_dim: int, value_dim: int) -> None:
         checks.supported_shape(batch, heads, key_dim, value_dim)

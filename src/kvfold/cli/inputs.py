@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
+from .. import header
 from ..errors import CacheError
 from ..sizes import parse_tokens
 
@@ -40,13 +39,13 @@ def join(document: str, question: str) -> str:
 
 def check_files(save: Path | None, load: Path | None) -> None:
     """A long prompt should not be read only to find that its cache has nowhere to go."""
-    if load is not None and not load.is_file():
-        raise CacheError(f"Cannot load {load}: there is no such file.")
+    if load is not None:
+        header.require_file(load)
     if save is not None and save.is_dir():
         raise CacheError(f"Cannot save the cache as {save}: it is a folder.")
-    if save is not None and save.is_file() and not _is_cache(save):
+    if save is not None and save.is_file() and save.stat().st_size and not header.is_saved_cache(save):
         raise CacheError(f"Cannot save the cache as {save}: that would replace a file that is not a saved cache.")
-    if save is not None and not (save.parent.is_dir() and os.access(save.parent, os.W_OK)):
+    if save is not None and not _is_writable(save.parent):
         raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
 
 
@@ -59,16 +58,12 @@ def check_budget(policy: str | None, budget: str | None) -> int | None:
 def check_picture(path: Path | None) -> None:
     if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CacheError(f"Cannot plot to {path}: the name must end in .png, .svg or .pdf.")
-    if path is not None and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+    if path is not None and (path.is_dir() or not _is_writable(path.parent)):
         raise CacheError(f"Cannot plot to {path}: it is not a file in a folder that can be written to.")
 
 
-def _is_cache(path: Path) -> bool:
-    try:
-        with safe_open(path, "np") as file:
-            return "kvfold_version" in (file.metadata() or {})
-    except (OSError, SafetensorError):
-        return path.stat().st_size == 0
+def _is_writable(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def typed_lines() -> Iterator[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..layer import KVLayer
-from ..planning import require_pages
+from ..pooling import require_pages
 
 _WAY_ON = (
     "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "

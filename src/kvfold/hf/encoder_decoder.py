@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from .. import saving
+from ..cache import Cache
 from . import stock
 from .cache import ModelCache
 
@@ -29,6 +30,10 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
     @property
     def input_ids(self) -> Tensor | None:
         return self.self_attention_cache.input_ids  # type: ignore[no-any-return]
+
+    @property
+    def _core(self) -> Cache:
+        return self.self_attention_cache._core  # type: ignore[no-any-return]
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]

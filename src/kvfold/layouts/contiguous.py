@@ -1,38 +1,10 @@
 """The layouts that give each row one run of slots. `ops.addresses` has their arithmetic."""
 
-from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from ..errors import require_int
-
-
-class Shape(NamedTuple):
-    """All that the layer needs to know of a layout."""
-
-    most: int | None  # slots that a row can come to have
-    window: int = 0  # with a window, a row that fills its slots wraps; without one it is full
-    pinned: int = 0
-    grows: bool = False
-    page: int = 0  # slots in a page of a pool; 0 if a row's slots are its own
-
-
-@dataclass(frozen=True)
-class Layout(ABC):
-    """With `token_major`, storage is [batch, slots, heads, dim]. Results are the same."""
-
-    _: KW_ONLY
-    token_major: bool = False
-
-    @cached_property
-    @abstractmethod
-    def _shape(self) -> Shape: ...
-
-    def _slots_for(self, tokens: int) -> int:
-        """The slots to allocate for a row of `tokens` tokens."""
-        assert self._shape.most is not None
-        return self._shape.most
+from .layout import Layout, Shape
 
 
 @dataclass(frozen=True)

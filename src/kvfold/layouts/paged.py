@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..errors import CacheError, require_int
-from .contiguous import Layout, Shape
+from .layout import Layout, Shape
 
 PAGE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 

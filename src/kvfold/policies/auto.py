@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from ..errors import CacheError, require_int
+from ..formats.rotary import turn
 from .policy import MOST_SPARE, Policy
 from .tokens import Tokens
 
 # In tokens: how far ahead attention is forecast, the age from which a token is far, and how long a score lasts.
 HORIZON, FAR, MEMORY = 128, 256, 128
+# The most queries that are drawn from a long write, and from how many of its newest tokens.
+DRAWN, SPAN = 120, 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +29,7 @@ class Auto(Policy):
     interval: int = 0
     rarity: float = 1.0
     queries = 8
-    _DRAWN, _KEEPS_SCORES = 120, True
+    _NEEDS_QUERIES, _KEEPS_SCORES = False, True
 
     def __post_init__(self) -> None:
         require_int("budget", self.budget, 1)
@@ -39,9 +42,17 @@ class Auto(Policy):
     def _exact_recent(self) -> int:
         return min(self.recent, max(self.budget // 32, 16))
 
+    def _drawn_ages(self, counts: Tensor, tokens: int) -> Tensor | None:
+        if (drawn := min(DRAWN, tokens - self.queries)) <= 0:
+            return None
+        # Side by side at first, and then ever further apart.
+        steps = torch.arange(drawn, device=counts.device, dtype=torch.int32)
+        spare = (counts.clamp(max=SPAN) - self.queries - DRAWN).clamp(min=0)
+        return self.queries + steps + steps**2 * spare // DRAWN**2
+
     def score(self, tokens: Tokens) -> Tensor:
         is_open = tokens.real & (tokens.positions >= self.sinks)
-        forecast = tokens._forecast(HORIZON)
+        forecast = _forecast(tokens)
         if forecast is None:
             forecast = torch.ones_like(tokens.alignment)
         wanted = _smooth(torch.where(is_open, forecast, 0), 3) * ((tokens.ages + 1).clamp(min=1) / FAR) ** -0.75
@@ -57,6 +68,19 @@ class Auto(Policy):
         assert tokens._earlier is not None
         weight = (-(tokens.counts - self.budget).clamp(min=0) / MEMORY).exp()
         return torch.where(tokens._earlier.isnan(), score, score.lerp(tokens._earlier, weight))
+
+
+def _forecast(tokens: Tokens) -> Tensor | None:
+    """The root mean square of the weights, had the same queries come during the next `HORIZON` tokens."""
+    if tokens._queries is None:
+        return None
+    vectors, ages, _ = tokens._queries
+    if tokens._rotary is None:
+        return tokens._received(vectors, tokens.counts[:, 0] - ages, merged=1, power=2).sqrt()
+    # Spread evenly, and unrelated to how old a query is.
+    ahead = 1 + ages * 37 % HORIZON
+    turned = turn(vectors, (ages + ahead)[:, None], tokens._rotary)
+    return tokens._received(turned, tokens.counts[:, 0], merged=1, power=2).sqrt()
 
 
 def _smooth(x: Tensor, width: int) -> Tensor:

@@ -62,9 +62,13 @@ class Policy(ABC):
     def _renumbers(self) -> bool:
         return False
 
-    # Queries drawn from a long write, on top of those kept. A policy that draws some can also do with none.
-    _DRAWN: ClassVar[int] = 0
-    # Whether `Tokens.earlier` is recorded.
+    def _drawn_ages(self, counts: "Tensor", tokens: int) -> "Tensor | None":
+        """[batch, n]: queries to score with beside those kept, from a write of [batch, 1] real tokens."""
+        return None
+
+    # Whether a policy that keeps queries cannot score without them.
+    _NEEDS_QUERIES: ClassVar[bool] = True
+    # Whether `Tokens._earlier` is recorded.
     _KEEPS_SCORES: ClassVar[bool] = False
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..formats import Rotary
-from ..formats.rotary import turn
 
 # Cosines are summed as integers of this unit, since floating-point atomics would add in any order.
 _UNIT = 2.0**-24
@@ -77,17 +76,6 @@ class Tokens:
         vectors, ages, _ = self._queries
         reach = self.counts[:, 0] - ages.clamp(min=skip)
         return self._received(vectors, reach, vectors.shape[1] // self.keys.shape[1] if strongest else 1, 1)
-
-    def _forecast(self, horizon: int) -> Tensor | None:
-        """The root mean square of the weights, had the same queries come during the next `horizon` tokens."""
-        if self._queries is None:
-            return None
-        vectors, ages, _ = self._queries
-        if self._rotary is None:
-            return self._received(vectors, self.counts[:, 0] - ages, 1, 2).sqrt()
-        # Spread evenly, and unrelated to how old a query is.
-        ahead = 1 + ages * 37 % horizon
-        return self._received(turn(vectors, (ages + ahead)[:, None], self._rotary), self.counts[:, 0], 1, 2).sqrt()
 
     def _received(self, vectors: Tensor, reach: Tensor, merged: int, power: int) -> Tensor:
         assert self._queries is not None

@@ -1,5 +1,7 @@
 """Attention in fp32, a block of keys at a time, merged by log-sum-exp."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -27,10 +29,8 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     # The queries go to the keys' frame, so that no key has to come back from it.
     turned, shift = frame.enter_queries(queries, state.frame, spec.k)
     total = _empty(queries, spec)
-    span = min(bounds.longest, state.capacity)
     size = max(BLOCK_ELEMENTS // (batch * spec.heads * spec.k.dim), 64)
-    for start in range(0, span, size):
-        slots = slice(start, min(start + size, span))
+    for slots in slices(min(bounds.longest, state.capacity), size):
         held = position_in(_arange(slots, q), state.lengths, spec.pinned, state.capacity)
         seen = visible(positions, torch.where((held >= spec.sinks) & (held < floor), held, -1), spec)
         keys = codecs.factor(_slice(state, spec, state.k, slots), spec.k)
@@ -66,16 +66,15 @@ def attend_block(
     # Queries and keys are both cut, so a block of logits has a fixed size whatever the lengths.
     size = max(int((BLOCK_ELEMENTS / (batch * heads)) ** 0.5), 16)
     parts = []
-    for start in range(0, tokens, size):
-        rows = slice(start, min(start + size, tokens))
+    for rows in slices(tokens, size):
         queries = _fold(q[:, :, rows].float() * softmax.scale, spec)
         part = Partial(total.out[:, :, rows], total.lse[:, :, rows])
-        for columns in (slice(i, i + size) for i in range(0, k.shape[2], size)):
+        for columns in slices(k.shape[2], size):
             seen = visible(spans[:, :1] + _arange(rows, q), key_positions[:, columns], spec)
             if seen.is_cpu and not seen.any():
                 continue
             more = _attend(queries, Vectors(k[:, :, columns].float()), Vectors(v[:, :, columns].float()), seen, softmax)
-            part = _merge(part, _unfold(more, rows.stop - start))
+            part = _merge(part, _unfold(more, rows.stop - rows.start))
         parts.append(part)
     return Partial(torch.cat([p.out for p in parts], 2), torch.cat([p.lse for p in parts], 2))
 
@@ -137,3 +136,7 @@ def _slice(state: State, spec: Spec, side: Side, slots: slice) -> codecs.Packed:
 
 def _arange(span: slice, like: Tensor) -> Tensor:
     return torch.arange(span.start, span.stop, device=like.device)
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))

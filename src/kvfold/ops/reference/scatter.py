@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..addresses import take
 from ..update_cache import update_cache
 
 
@@ -16,7 +17,7 @@ def scatter(targets: list[Tensor], sources: list[Tensor], slots: Tensor, token_m
     slots = slots.gather(1, picks)
     writes, slots = (slots >= 0)[:, :, None, None], slots.clamp(min=0)
     for target, source in zip(targets, sources, strict=True):
-        values = torch.where(writes, source.transpose(1, 2)[rows, picks], target[:, :, :1].transpose(1, 2))
+        values = torch.where(writes, take(source, picks).transpose(1, 2), target[:, :, :1].transpose(1, 2))
         if token_major:
             update_cache(target.transpose(1, 2), values, slots)
         else:

@@ -1,11 +1,9 @@
 """What eviction scores are made of, in fp32 and a block at a time. Keys are [batch, heads, tokens, dim]."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from .attention import BLOCK_ELEMENTS
+from .attention import BLOCK_ELEMENTS, slices
 
 # The most queries, or keys, on the short side of a block.
 ROWS = 256
@@ -19,9 +17,9 @@ def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, pow
     """
     batch, heads, tokens, _ = k.shape
     total = k.new_zeros(batch, heads, tokens, dtype=torch.float32)
-    for rows in _spans(q.shape[2], ROWS):
+    for rows in slices(q.shape[2], ROWS):
         queries = (q[:, :, rows].float() * scale).unflatten(1, (heads, -1))
-        spans = list(_spans(tokens, max(BLOCK_ELEMENTS // queries.shape[:4].numel(), 64)))
+        spans = list(slices(tokens, max(BLOCK_ELEMENTS // queries.shape[:4].numel(), 64)))
         parts = [_logits(queries, k, columns, reach[:, rows], merged).logsumexp(-1) for columns in spans]
         lse = torch.stack(parts).logsumexp(0).nan_to_num(neginf=0)[..., None]
         for columns in spans:
@@ -38,7 +36,7 @@ def _logits(queries: Tensor, k: Tensor, columns: slice, reach: Tensor, merged: i
 
 def alignment(k: Tensor, inverse: Tensor) -> Tensor:
     """[batch, heads, tokens]: u . sum(u), for the unit keys u = k * inverse."""
-    spans = list(_spans(k.shape[2], max(BLOCK_ELEMENTS // k[:, :, 0].numel(), 64)))
+    spans = list(slices(k.shape[2], max(BLOCK_ELEMENTS // k[:, :, 0].numel(), 64)))
     total = torch.stack([_units(k, inverse, span).sum(2, keepdim=True) for span in spans]).sum(0)
     return torch.cat([(_units(k, inverse, span) * total).sum(3) for span in spans], 2)
 
@@ -49,9 +47,9 @@ def last_similar(k: Tensor, inverse: Tensor, threshold: float) -> tuple[Tensor, 
     index = torch.arange(tokens, device=k.device, dtype=torch.int32)
     partners = index.new_zeros(batch, heads, tokens)
     cosines = torch.empty_like(inverse)
-    for rows in _spans(tokens, ROWS):
+    for rows in slices(tokens, ROWS):
         own, found = _units(k, inverse, rows), partners[:, :, rows]
-        for columns in _spans(tokens, max(BLOCK_ELEMENTS // (batch * heads * ROWS), 64)):
+        for columns in slices(tokens, max(BLOCK_ELEMENTS // (batch * heads * ROWS), 64)):
             is_similar = (own @ _units(k, inverse, columns).mT > threshold) & (index[rows, None] != index[columns])
             found.copy_(found.maximum((is_similar * index[columns]).amax(3)))
         other = k.take_along_dim(found.long()[..., None], 2).float() * inverse.gather(2, found.long())[..., None]
@@ -61,7 +59,3 @@ def last_similar(k: Tensor, inverse: Tensor, threshold: float) -> tuple[Tensor, 
 
 def _units(k: Tensor, inverse: Tensor, span: slice) -> Tensor:
     return k[:, :, span].float() * inverse[:, :, span, None]
-
-
-def _spans(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))

@@ -18,7 +18,9 @@ def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
     settle_frame(state, spec, chunk, bounds)
     counts = taken(state, chunk, chunk.k.shape[2], bounds)
     positions = chunk_positions(state.lengths, chunk.k.shape[2], counts[:, 0])
-    write(state, spec, chunk.k.detach(), chunk.v.detach(), positions, state.lengths + counts)
+    k, v, ends = chunk.k.detach(), chunk.v.detach(), state.lengths + counts
+    pack(state, spec, [(state.k, spec.k, k), (state.v, spec.v, v)], positions, ends)
+    keep_exact(state, spec, k, v, positions, ends)
     state.counters.add_(torch.nn.functional.pad(counts, (0, 2))[:, None])
 
 
@@ -35,9 +37,8 @@ def settle_frame(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None
         _calibrate(state, spec, chunk.k.detach(), positions, state.lengths + counts)
 
 
-def write(state: State, spec: Spec, k: Tensor, v: Tensor, positions: Tensor, ends: Tensor) -> None:
-    """Put tokens at their positions, in rows whose lengths are about to be `ends`."""
-    _pack(state, spec, [(state.k, spec.k, k), (state.v, spec.v, v)], positions, ends)
+def keep_exact(state: State, spec: Spec, k: Tensor, v: Tensor, positions: Tensor, ends: Tensor) -> None:
+    """Copy the sinks and the newest to the exact buffer, in rows whose lengths are about to be `ends`."""
     if state.k.exact is not None and state.v.exact is not None:
         slots = slots_for(positions, ends, spec.sinks, spec.sinks + spec.recent)
         scatter([state.k.exact, state.v.exact], [k, v], slots, token_major=False)
@@ -49,7 +50,7 @@ def slots_for(positions: Tensor, ends: Tensor, pinned: int, slots: int) -> Tenso
     return torch.where(kept, slot_of(positions, pinned, slots), -1)
 
 
-def _pack(state: State, spec: Spec, sides: list[tuple[Side, Coding, Tensor]], positions: Tensor, ends: Tensor) -> None:
+def pack(state: State, spec: Spec, sides: list[tuple[Side, Coding, Tensor]], positions: Tensor, ends: Tensor) -> None:
     slots = slots_for(positions, ends, spec.pinned, state.capacity)
     for side, coding, x in sides:
         targets = [t for t in side[:3] if t is not None]
@@ -92,7 +93,7 @@ def _calibrate(state: State, spec: Spec, k: Tensor, positions: Tensor, ends: Ten
         stats[:, :, row] = torch.where(closes[:, :, None], value, stats[:, :, row])
     # The codes of these keys were made before there was a frame, and have never been read.
     if state.k.exact is not None:
-        _pack(state, spec, [(state.k, spec.k, state.k.exact)], held, state.lengths)
+        pack(state, spec, [(state.k, spec.k, state.k.exact)], held, state.lengths)
 
 
 def blocks(x: Tensor, per_token: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -1,0 +1,42 @@
+"""The metadata of a saved cache, in every version. It needs no torch, so the command line can check files at once."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from .errors import CacheError
+
+VERSION = 2
+_VERSION_KEY, _DESCRIPTION_KEY = "kvfold_version", "kvfold"
+
+
+def encode(description: dict[str, Any]) -> dict[str, str]:
+    return {_VERSION_KEY: str(VERSION), _DESCRIPTION_KEY: json.dumps(description)}
+
+
+def decode(metadata: dict[str, str]) -> dict[str, Any]:
+    """The description, as the current version would have it."""
+    if _VERSION_KEY not in metadata:
+        raise CacheError("It is a safetensors file, but not a saved cache.")
+    if not 1 <= (version := int(metadata[_VERSION_KEY])) <= VERSION:
+        raise CacheError(f"It has format version {version}, and this kvfold reads up to {VERSION}. Upgrade kvfold.")
+    description: dict[str, Any] = json.loads(metadata[_DESCRIPTION_KEY])
+    if version == 1:
+        description["layers"] = [dict(entry, policy=None, latent=False) for entry in description["layers"]]
+    return description
+
+
+def require_file(path: str | os.PathLike[str]) -> None:
+    if not Path(path).is_file():
+        raise CacheError(f"Cannot load {path}: there is no such file.")
+
+
+def is_saved_cache(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            return _VERSION_KEY in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
