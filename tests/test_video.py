@@ -168,22 +168,29 @@ def test_the_kernels(format, policy, dtype):
 
 
 @pytest.mark.parametrize(
-    ("format", "dims"), [("int4", (128, 128)), ("fp8", (48, 40)), ("int8", (7, 64)), ("k4v2", (16, 20))]
+    ("format", "dims", "size"),
+    [
+        ("int4", (128, 128), 1),
+        ("fp8", (48, 40), 1),
+        ("int8", (7, 64), 1e36),
+        ("k4v2", (16, 20), 1e-30),
+        ("int8", (256, 136), 1),
+        ("plain-int8", (24, 16), 1),
+    ],
 )
-def test_the_decoding_kernel_equals_its_twin(format, dims, monkeypatch):
-    """A wrapped ring, of more tiles than programs, whose keys are far from zero and have a NaN."""
-    kernel = pytest.importorskip("kvfold.video.kernel")
-    monkeypatch.setattr(kernel, "PLAN", (*kernel.PLAN[:2], 1))
-    layer = ChunkLayer(35, 2, format, Roll(5, 1), backend="reference")
-    q, k, v = tokens(105, heads=(2, 2), dim=dims[0], value_dim=dims[1])
+def test_unpacking_in_fp32_equals_its_twin(format, dims, size):
+    """A wrapped ring, of more tiles than programs, whose keys are far from zero and have a NaN; then a spare slot."""
+    pytest.importorskip("triton")
+    chunk = 140 if DEVICE == "cpu" else 4500
+    layer = ChunkLayer(chunk, 2, format, Roll(5, 1), backend="reference")
+    q, k, v = tokens(3 * chunk, heads=(2, 2), dim=dims[0], value_dim=dims[1])
     k[0, 1, -1, 0] = torch.nan
-    layer.prefix(q, k * 3 + 10, v)
-    wanted, stored = layer.read()[:2], layer._history
-    actual = [torch.full((1, 2, 71, dim), 7.0, device=DEVICE) for dim in dims]
-    kernel.decode(stored._state, history.held(stored).spec, 70, 35, *actual)
-    for x, y in zip(actual, wanted, strict=True):
-        torch.testing.assert_close(x[:, :, :70], y, atol=5e-5, rtol=1e-5, equal_nan=True)
-        assert (x[:, :, 70] == 7).all()
+    layer.prefix(q, k * 3 + 10, v * size)
+    wanted = history.decode(layer._history, 2 * chunk, chunk, 1)
+    layer._history._backend = "triton"
+    for x, y, unit in zip(history.decode(layer._history, 2 * chunk, chunk, 1), wanted, (10, size), strict=True):
+        torch.testing.assert_close(x / unit, y / unit, atol=1e-5, rtol=0, equal_nan=True)
+        assert not x[:, :, -1].any()
 
 
 @needs_gpu

@@ -57,14 +57,6 @@ def decode(layer: KVLayer, count: int, gap: int, spare: int) -> tuple[Tensor, Te
     """Copies of `count` tokens in time order, and then `spare` slots to fill. `gap` tokens after the sinks are gone."""
     assert layer._held is not None
     spec, batch, dtype, device = layer._held
-    # A wider head's matrix would not fit in shared memory.
-    if layer.backend == "triton" and spec.calibrated and max(spec.k.dim, spec.v.dim) <= 128:
-        from . import kernel
-
-        shape = (batch, spec.heads, count + spare)
-        k, v = (torch.empty(*shape, coding.dim, dtype=dtype, device=device) for coding in (spec.k, spec.v))
-        kernel.decode(layer._state, spec, count, gap, k, v)
-        return k, v
     index = torch.arange(count + spare, dtype=torch.int32, device=device)
     if gap:
         index[spec.pinned :] += gap

@@ -1,15 +1,44 @@
-"""Read tokens back."""
+"""Read tokens back, with the Hadamard transform on the tensor cores.
+
+The codes themselves are multiplied by the matrix of signs, and are scaled afterwards. They are small whole numbers or
+fp8, and their sums are fp32, so the fp16 product costs even an fp32 layer no precision.
+"""
+
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..state import Spec, State
-from .codecs import decode
-from .common import EXACT, T, exact_pointers, read_counters, record_of, slot_of
-from .frame import leave
+from ..state import NO_LIMIT, Spec, State
+from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
+from .common import EXACT, INTERPRETED, T, padded, read_counters, record_of, slot_of
+from .frame import GAIN, MEAN, SIGN, frame_row
 from .plans import plan_copy
+
+
+class UnpackPlan(NamedTuple):
+    tile: int  # tokens that a program takes at once
+    channels: int  # in the stripe of the output that it writes
+    warps: int
+    stages: int
+
+
+@cache
+def plan_unpack(spec: Spec, dtype: torch.dtype, device: torch.device) -> tuple[UnpackPlan, int]:
+    """The plan, and the most programs: one wave, since each builds the matrix anew."""
+    if spec.k.kind == EXACT.value:
+        tile, warps = plan_copy(spec)
+        return UnpackPlan(tile, 256, warps, 1), NO_LIMIT
+    if INTERPRETED:  # its time goes by tiles, whatever their size
+        return UnpackPlan(128, 128, 4, 1), 8
+    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+    # Shared memory holds a stripe of the matrix, and one of the output.
+    channels = 128 if max(spec.k.dim, spec.v.dim) <= 128 and dtype != torch.float32 else 64
+    # Five stages fetch codes two tiles ahead, and their positions two more.
+    return UnpackPlan(64, channels, 4, 5), 2 * processors
 
 
 def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -30,50 +59,103 @@ def _empty(spec: Spec, positions: Tensor, dim: int, dtype: torch.dtype) -> Tenso
 
 
 def _fill(state: State, spec: Spec, positions: Tensor, k: Tensor | None, v: Tensor | None, dtype: torch.dtype) -> None:
-    (batch, tokens), (tile, warps) = positions.shape, plan_copy(spec)
-    if tokens:
-        unpack_kernel[(-(-tokens // tile) * batch * spec.heads,)](
-            state, positions.int().contiguous(), k, v, tokens, state.capacity, torch.finfo(dtype).max, spec, tile,
-            num_warps=warps,
-        )  # fmt: skip
+    batch, tokens = positions.shape
+    if not tokens:
+        return
+    (plan, most), heads = plan_unpack(spec, dtype, positions.device), batch * spec.heads
+    stripes = sum(-(-x.shape[3] // plan.channels) for x in (k, v) if x is not None)
+    shares = max(min(most // (heads * stripes), -(-tokens // plan.tile)), 1)
+    unpack_kernel[(heads * shares, stripes)](
+        state, positions.int().contiguous(), k, v, tokens, shares, state.capacity, torch.finfo(dtype).max, spec, plan,
+        num_warps=plan.warps,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "shares", "capacity"])
 def unpack_kernel(
-    state: T, positions: T, k: T, v: T, tokens: T, capacity: T, largest: T, SPEC: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    tiles = tl.cdiv(tokens, TILE)
-    head = tl.program_id(0) // tiles
-    index = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    wanted = tl.load(positions + (head // SPEC.heads).to(tl.int64) * tokens + index, index < tokens, -1)
-    targets = head.to(tl.int64) * tokens + index
-    if k is not None:
-        _read_side(state, k, head, wanted, targets, index < tokens, capacity, largest, True, SPEC)
-    if v is not None:
-        _read_side(state, v, head, wanted, targets, index < tokens, capacity, largest, False, SPEC)
+    state: T, positions: T, k: T, v: T, tokens: T, shares: T, capacity: T, largest: T,
+    SPEC: tl.constexpr, PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program writes one stripe of channels, the keys' before the values', in one of `shares` of a head's tiles."""
+    stripe = tl.program_id(1)
+    of_keys: tl.constexpr = 0 if k is None else -(-SPEC.k.dim // PLAN.channels)
+    if stripe < of_keys:
+        if k is not None:
+            _read_side(state, positions, k, stripe, tokens, shares, capacity, largest, True, SPEC, PLAN)
+    elif v is not None:
+        _read_side(state, positions, v, stripe - of_keys, tokens, shares, capacity, largest, False, SPEC, PLAN)
 
 
 @triton.jit
 def _read_side(
-    state: T, out: T, head: T, positions: T, targets: T, mask: T, capacity: T, largest: T,
-    IS_KEY: tl.constexpr, SPEC: tl.constexpr,
+    state: T, positions: T, out: T, stripe: T, tokens: T, shares: T, capacity: T, largest: T,
+    IS_KEY: tl.constexpr, SPEC: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
     side = state.k if IS_KEY else state.v
     kind: tl.constexpr = SPEC.k.kind if IS_KEY else SPEC.v.kind
     bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
+    block: tl.constexpr = SPEC.k.block if IS_KEY else SPEC.v.block
+    copies: tl.constexpr = SPEC.sinks + SPEC.recent
+    TILE: tl.constexpr = PLAN.tile
+    width: tl.constexpr = min(padded(dim), PLAN.channels)
+    head, share = tl.program_id(0) // shares, tl.program_id(0) % shares
+    channels = tl.arange(0, width)[None, :]
+    if dim > width:
+        channels += stripe * width
     _, floor = read_counters(state, head, SPEC)
-    is_packed = (positions >= SPEC.sinks) & (positions < floor)
-    records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
-    x = decode(side, records, is_packed, kind, bits, dim)
+    positions += (head // SPEC.heads).to(tl.int64) * tokens
+    out += head.to(tl.int64) * tokens * dim
+
     if kind != EXACT:
-        x = leave(x, state, head, IS_KEY, SPEC)
-        x = tl.where(is_packed[:, None], tl.where(x > largest, largest, tl.where(x < -largest, -largest, x)), 0.0)
-    is_exact = (positions >= 0) & ~is_packed & (SPEC.sinks + SPEC.recent > 0)
-    channels = tl.arange(0, x.shape[1])[None, :]
-    tl.store(out + targets[:, None] * dim + channels, x, (mask & ~is_exact)[:, None] & (channels < dim))
-    if SPEC.sinks + SPEC.recent > 0:
-        slots = slot_of(positions, SPEC.sinks, SPEC.sinks + SPEC.recent)
-        pointers, real = exact_pointers(side, head, slots, SPEC, dim)
-        copied = is_exact[:, None] & real
-        tl.store(out + targets[:, None] * dim + tl.arange(0, real.shape[1])[None, :], tl.load(pointers, copied), copied)
+        signs: T = ()
+        for plane in tl.static_range(planes_of(bits)):
+            signs = signs + (_signs(channels, plane, kind, bits, dim, block),)
+        # An offset is the same in every channel, so the transform moves it all to the first of each block.
+        lands = tl.where(channels % block == 0, 1.0, 0.0)
+    if SPEC.calibrated:
+        gain = tl.load(frame_row(state, head, GAIN if IS_KEY else SIGN, SPEC) + channels, channels < dim) * block**0.5
+        mean = tl.load(frame_row(state, head, MEAN, SPEC) + channels, channels < dim)
+
+    for start in tl.range(share * TILE, tokens, shares * TILE, num_stages=PLAN.stages):
+        index = start + tl.arange(0, TILE)
+        wanted = tl.load(positions + index, index < tokens, -1)
+        is_packed = (wanted >= SPEC.sinks) & (wanted < floor)
+        records = record_of(state, head, slot_of(wanted, SPEC.pinned, capacity), capacity, SPEC)
+        words = load_words(side, 0, records, is_packed, kind, bits, dim, False)
+        if kind == EXACT:
+            x = words
+        else:
+            scale, offset = load_scales(side, 0, records, is_packed, kind)
+            x = tl.zeros((TILE, width), tl.float32)
+            for plane in tl.static_range(planes_of(bits)):
+                x = tl.dot(plane_of(words, plane, kind, bits, True), signs[plane], x)
+            # Divided by the block first, since a whole sum could overflow; the gain makes up for it.
+            x = x * (plane_unit(kind, bits, 0) / block) * scale[:, None] + offset[:, None] * lands
+            if SPEC.calibrated:
+                x *= gain
+                if IS_KEY:
+                    x = tl.where(is_packed[:, None], x + mean, 0.0)
+            x = tl.clamp(x, -largest, largest, tl.PropagateNan.ALL)
+        targets = out + index[:, None].to(tl.int64) * dim + channels
+        is_exact = (wanted >= 0) & ~is_packed & (copies > 0)
+        tl.store(targets, x, ((index < tokens) & ~is_exact)[:, None] & (channels < dim))
+        # Under a condition, so that this load gets no stages in shared memory.
+        if copies > 0 and tl.max(is_exact.to(tl.int32)) > 0:
+            slots = head.to(tl.int64) * copies + slot_of(wanted, SPEC.sinks, copies)
+            copied = is_exact[:, None] & (channels < dim)
+            tl.store(targets, tl.load(side.exact + slots[:, None] * dim + channels, copied), copied)
+
+
+@triton.jit
+def _signs(
+    channels: T, PLANE: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> T:
+    """fp16 [words, channels]: the rows of the Hadamard matrix for one plane's codes, in the first plane's unit."""
+    rows = tl.arange(0, padded(words_of(DIM, BITS)))[:, None] * planes_of(BITS) + PLANE
+    parity = rows & channels & (BLOCK - 1)
+    for shift in tl.static_range(3):
+        parity ^= parity >> (4 >> shift)
+    unit: tl.constexpr = plane_unit(KIND, BITS, PLANE) / plane_unit(KIND, BITS, 0)
+    is_linked = (rows // BLOCK == channels // BLOCK) & (rows < DIM)
+    return tl.where(is_linked, tl.where((parity & 1) == 0, unit, -unit), 0.0).to(tl.float16)
