@@ -38,6 +38,7 @@ from oracle import DEVICE, assert_unchanged, check_write, snapshot, tokens
         (lambda: KVLayer().prepare(1), "allocate"),
         (lambda: KVLayer(layout=Static(4)).allocate(1, 1, 8, tokens=5), "4 tokens, not 5"),
         (lambda: kvfold.convert(torch.nn.Linear(1, 1), "int8"), "no KVLayer"),
+        (lambda: kvfold.convert(KVLayer(), layout="ring", windows=[8]), "layout must be"),
     ],
 )
 def test_bad_settings(make, cause):

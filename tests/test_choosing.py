@@ -108,7 +108,7 @@ def test_eval_gives_the_same_table_for_a_file_saved_on_windows(command, small, t
 
 def test_eval_draws_a_plot_and_a_table(command, small, tmp_path, monkeypatch):
     monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [])
-    monkeypatch.setattr("kvfold.cli.evaluation.FORMATS", ["int4"])
+    monkeypatch.setattr("kvfold.hf.sizing.FORMATS", ["int4"])
     code, out, _ = command("eval", *small[:2], "--tokens", 320, "--plot", tmp_path / "plot.png")
     assert (code, "perplexity" in out, (tmp_path / "plot.png").read_bytes()[1:4]) == (0, True, b"PNG")
 

@@ -3,13 +3,19 @@
 import io
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers as tf
 
 import kvfold
+from kvfold.cli import PolicyName
 from kvfold.formats import NAMES
+from kvfold.hf.sizing import FORMATS
+from kvfold.policies import BUILT_IN
 
 
 def test_a_document_is_read_once_and_asked_about_later(command, tmp_path):
@@ -103,12 +109,14 @@ def test_a_budget_bounds_the_cache_and_travels_with_its_file(command, small, tmp
     assert (code, "saved with policy rkv" in err) == (1, True)
 
 
-def test_only_an_endless_stream_outruns_the_context(command, small):
-    text = "one two three " * 800
+def test_only_an_endless_stream_outruns_the_context(command, small, tmp_path):
+    text, saved = "one two three " * 800, tmp_path / "cache"
     code, _, err = command("generate", text, *small, "--budget", 100)
     assert (code, "--policy endless" in err) == (1, True)
-    code, _, err = command("generate", text, *small, "--budget", 100, "--policy", "endless")
+    code, _, err = command("generate", text, *small, "--budget", 100, "--policy", "endless", "--save-cache", saved)
     assert (code, "for 2,4" in err) == (0, True)
+    code, _, err = command("generate", text, *small, "--load-cache", saved)
+    assert (code, "for 4,8" in err) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +127,21 @@ def test_a_bad_budget_is_refused_before_the_model_loads(command, args, cause):
     assert (code, cause in err) == (1, True)
 
 
-def test_help_lists_every_format(command):
+def test_the_commands_know_every_format_and_policy(command):
+    """They keep lists of their own: help must not wait for torch, and only a measurement can rank a format."""
     _, out, _ = command("generate", "--help")
     assert all(name in out for name in NAMES)
+    assert set(FORMATS) == set(NAMES) - {"plain-int8"}
+    assert set(PolicyName) == {*BUILT_IN, "endless"}
+    assert all(getattr(kvfold, kind.__name__) is kind for kind in BUILT_IN.values())
+
+
+def test_an_early_refusal_does_not_wait_for_torch(tmp_path):
+    (tmp_path / "note.txt").write_text("Keep me.")
+    args = ["-X", "importtime", "-m", "kvfold", "generate", "Hi", "--save-cache", tmp_path / "note.txt"]
+    source = Path(kvfold.__file__).parent.parent
+    err = subprocess.run([sys.executable, *args], cwd=source, capture_output=True, text=True).stderr
+    assert "not a saved cache" in err and not re.search(r"\| +torch$", err, re.MULTILINE)
 
 
 def test_bench_prints_json_or_tables(command):

@@ -197,6 +197,7 @@ def test_a_step_that_fails_midway_makes_the_cache_unusable_until_reset(family, t
             model(ids, past_key_values=cache)
         for action in (
             lambda: model(ids, past_key_values=cache),
+            lambda: model.base_model(ids, past_key_values=cache),
             lambda: cache.crop(-1),
             lambda: cache.save(tmp_path / "x"),
         ):

@@ -185,6 +185,16 @@ def test_a_file_holds_no_trace_of_cropped_or_earlier_tokens(path):
         assert torch.equal(tensors[f"layers.0.{name}"], tensors[f"layers.1.{name}"]), name
 
 
+def test_a_file_holds_no_trace_of_an_earlier_streams_sinks(path):
+    policy = kvfold.Streaming(12, recent=4, renumber=True)
+    layer = KVLayer("exact", Static(64), policy, rotary=kvfold.Rotary([0.5]))
+    layer(*tokens(40))
+    layer.reset()
+    layer(*tokens(3))
+    Cache([layer]).save(path)
+    assert not load_file(path)["layers.0.sink_keys"].any()
+
+
 def test_version_2_files_still_open():
     """Every policy, a paged layer and two latent ones. The steps cross an eviction."""
     wanted = load_file(DATA / "version-2-expected.safetensors", DEVICE)

@@ -45,6 +45,6 @@ def load(
             return restore_video(saved, device, backend)
         if model is None:
             return Cache(saving.restore(saved, index, device, backend, policy, pool) for index in range(len(entries)))
-        from .hf.saving import restore
+        from .hf.loading import restore
 
         return restore(saved, model, backend, policy, pool)

@@ -86,6 +86,8 @@ def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
         for x, mask in zip(side, (dead, dead, dead, dead_exact), strict=True):
             if x is not None:
                 x[mask.expand(x.shape[:3])] = 0
+    if "sink_keys" in tensors:
+        tensors["sink_keys"][tensors["evicted"] == 0] = 0
     if "queries" in tensors:
         tensors["queries"].masked_fill_((tensors["query_ends"] == 0)[:, None, :, None], 0)
     return tensors

@@ -15,7 +15,8 @@ from transformers import TextStreamer
 from .. import Format, for_model, generate, load
 from ..errors import CacheError
 from ..policies import BUILT_IN, Policy, Streaming
-from .prompts import Prompter, load_model
+from .models import load_model
+from .prompts import Prompter
 
 CHUNK = 1024
 
@@ -44,7 +45,8 @@ class Conversation:
         chosen = None if format is None else Format(format)
         self.prompter = Prompter(name)
         self._follow(policy)
-        self.prompter.extend([], opening)
+        if saved is None:  # a saved cache brings its own policy, which may lift the limit
+            self.prompter.require_room(opening)
         self.model = load_model(name)
         self.cache: Any = (
             for_model(self.model, chosen, policy)
@@ -99,19 +101,13 @@ class Conversation:
             self.model.base_model(ids[:, start : start + self.chunk], past_key_values=self.cache)
 
     def _report(self, times: list[float]) -> None:
-        layers, tokens = self.cache._columns.layers, self.cache.get_seq_length()
-        held = layers[0]._held
-        stock = self.cache.nbytes - sum(layer.nbytes for layer in layers)
-        for entry in self.cache.layers:
-            if (spec := getattr(entry, "layer", None) and entry.layer._held.spec) is not None:
-                kept = min(tokens, entry.window - 1) if entry.window else tokens
-                stock += kept * spec.heads * (spec.k.dim + spec.v.dim) * held.dtype.itemsize
+        tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache._unpacked()
         graph = ", CUDA graph" if self.cache.replays else ""
         policy = self.cache.policy
         keeping = "" if policy is None else f", {type(policy).__name__} keeping {policy.budget:,}"
         typer.echo(
-            f"{layers[0].format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
-            f"stock cache in {str(held.dtype).removeprefix('torch.')}: {decimal(stock)} "
+            f"{self.cache.format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
+            f"stock cache in {str(dtype).removeprefix('torch.')}: {decimal(stock)} "
             f"({self.cache.nbytes / stock:.0%}) | "
             f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s | back end: {self.cache.backend}{graph}",
             err=True,

@@ -17,10 +17,10 @@ from ..bench.timing import Row
 from ..errors import CacheError
 from ..hf import for_model, trial
 from ..hf.plan import Plan
-from ..hf.sizing import FORMATS, LATENT_FORMATS, SMALLEST_BUDGET, Setting
-from ..policies import Auto
+from ..hf.sizing import usual_settings
 from . import plot
-from .prompts import Prompter, load_model
+from .models import load_model
+from .prompts import Prompter
 from .report import table
 
 USUAL, FEWEST = 2048, 320
@@ -88,10 +88,7 @@ def _caches(model: Any, script: trial.Script) -> tuple[dict[str, Callable[[], An
             caches[f"QuantizedCache {backend}"] = functools.partial(QuantizedCache, backend, config, 4, *axes)
         else:
             notes.append(f'QuantizedCache {backend} is left out. To add it: pip install "kvfold[bench]"')
-    settings = [Setting(format) for format in (LATENT_FORMATS if plan.expanders else FORMATS)]
-    if plan.can_evict:
-        budgets = (script.prompt // 2, script.prompt // 4)
-        settings += [Setting("int4", Auto(budget)) for budget in budgets if budget >= SMALLEST_BUDGET]
+    settings = usual_settings(plan, (script.prompt // 2, script.prompt // 4))
     return caches | {str(setting): functools.partial(for_model, model, *setting) for setting in settings}, notes
 
 

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import torch
-import transformers
 from rich.console import Console
 from rich.filesize import decimal
 from rich.text import Text
@@ -13,19 +11,16 @@ from ..errors import CacheError
 from ..hf import stock
 from ..hf.model import make_layers
 from ..hf.plan import Plan
-from ..hf.sizing import SMALLEST_BUDGET, Setting, Sizer
-from ..policies import Auto
-from .prompts import causal_config
+from ..hf.sizing import Sizer, usual_settings
+from .models import without_weights
 from .report import table
 
 
 def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | None, as_json: bool) -> None:
-    model = _without_weights(name, dtype)
+    model = without_weights(name, dtype)
     plan, weights = Plan(model), sum(x.nbytes for x in model.parameters())
     sizer = Sizer(plan, lambda setting: make_layers(plan, *setting, tokens), batch, tokens)
-    settings = [Setting(format) for format in sizer.formats]
-    if plan.can_evict:
-        settings += [Setting("int4", Auto(tokens // n)) for n in (2, 4, 8) if tokens // n >= SMALLEST_BUDGET]
+    settings = usual_settings(plan, (tokens // 2, tokens // 4, tokens // 8))
     notes, best = _notes(plan, tokens), None
     if memory is not None and memory <= weights:
         notes.append(f"The weights alone do not fit in {decimal(memory)}.")
@@ -54,20 +49,6 @@ def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | Non
     ]
     title = f"{name} in {about['dtype']}: {batch} x {tokens:,} tokens, and {decimal(weights)} of weights"
     Console().print(Text(title), table(lines), *map(Text, notes), sep="\n")
-
-
-def _without_weights(name: str, dtype: str | None) -> Any:
-    config = causal_config(name)
-    chosen = getattr(torch, dtype) if dtype else config.dtype or config.get_text_config().dtype or torch.float32
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    try:
-        with torch.device("meta"):
-            return kind.from_config(config, dtype=chosen, trust_remote_code=False)
-    except (ValueError, TypeError) as error:
-        raise CacheError(
-            f"Cannot build {name} as a model that generates text in {chosen}: {str(error).splitlines()[0]}"
-        ) from None
 
 
 def _notes(plan: Plan, tokens: int) -> list[str]:

@@ -1,44 +1,11 @@
-"""Load what a model's name stands for, and turn a user's text into its tokens."""
+"""Turn a user's text into a model's tokens."""
 
 import sys
-import warnings
-from typing import Any
-
-import torch
-import transformers
 
 from ..errors import CacheError
+from .models import causal_config, pretrained
 
 _ANSWER = "<<the answer so far>>"
-
-
-def pretrained(kind: str, name: str, **options: Any) -> Any:
-    transformers.logging.set_verbosity_error()
-    # Newer versions prefer another name for this argument, which the older ones lack.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    if kind == "AutoModelForCausalLM":
-        options["use_safetensors"] = True  # other weight files are pickles
-    try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # a bad config can raise almost anything
-        cause = " ".join(str(error).split("\n")[:2]).strip()
-        raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
-
-
-def causal_config(name: str) -> Any:
-    config = pretrained("AutoConfig", name)
-    if config.is_encoder_decoder:
-        raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
-    return config
-
-
-def load_model(name: str) -> Any:
-    on_gpu = torch.cuda.is_available()
-    # Most CPUs are slow in half precision.
-    model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
-    return model.to("cuda" if on_gpu else "cpu")
 
 
 class Prompter:
@@ -50,6 +17,10 @@ class Prompter:
         )
         self.limit = self.context  # of the whole conversation
         self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
+
+    def require_room(self, text: str) -> None:
+        if self.limit < sys.maxsize:
+            self.extend([], text)
 
     def extend(self, earlier: list[int], text: str) -> list[int]:
         """The conversation's ids with one more turn. Those that a cache has seen are never changed."""

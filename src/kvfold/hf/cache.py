@@ -17,6 +17,7 @@ from . import stock
 from .columns import Columns
 from .identity import Origin
 from .layer import ModelLayer
+from .saving import snapshot
 
 
 @torch.library.custom_op("kvfold::columns", mutates_args=["ticket"], tags=(torch.Tag.cudagraph_unsafe,))
@@ -66,9 +67,8 @@ class ModelCache(TransformersCache):
     @property
     def nbytes(self) -> int:
         """All memory held, recurrent state and the record of padding included."""
-        others = [x for layer in self._stock for x in stock.tensors(layer).values()]
         mask = self._columns.mask
-        return self._core.nbytes + sum(x.nbytes for x in others) + (0 if mask is None else mask.nbytes)
+        return self._core.nbytes + stock.nbytes(self._stock) + (0 if mask is None else mask.nbytes)
 
     @property
     def backend(self) -> str | None:
@@ -100,11 +100,11 @@ class ModelCache(TransformersCache):
 
     def prepare(self, tokens: int = 1) -> bool:
         """Count the tokens of the next graph replay, and grow or refuse. True if the graph must be captured again."""
-        self._columns.require_whole(during_step=True)
+        self._columns.require_even()
         self._columns.require_room(tokens)
         moved = self._core.prepare(tokens)
         self._publish_length()
-        self._columns.begun_at = self._columns.seen
+        self._columns.valid_at = self._columns.seen
         self._columns.move(tokens)
         return moved
 
@@ -177,39 +177,7 @@ class ModelCache(TransformersCache):
 
     def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
         """Write the cache to a file, atomically. `input_ids`, such as `generate()` returned, travel with it."""
-        saving.write(path, self._snapshot(input_ids))
-
-    def _snapshot(self, input_ids: Tensor | None) -> saving.Saved:
-        columns = self._columns
-        columns.require_whole()
-        if input_ids is None and columns.begun_at is None:  # those of a loaded file hold until the next step
-            input_ids = self.input_ids
-        if (
-            input_ids is not None
-            and columns.seen
-            and (input_ids.ndim != 2 or len(input_ids) != self._batch or input_ids.shape[1] < columns.seen)
-        ):
-            raise CacheError(
-                f"input_ids has shape {list(input_ids.shape)}, but must cover the cache's {self._batch} rows "
-                f"of {columns.seen} tokens."
-            )
-        saved = saving.snapshot(columns.layers)
-        saved.description["model"] = {
-            "facts": self._origin.facts,
-            "dtype": self._origin.dtype,
-            "columns": columns.seen,
-            "max_tokens": columns.max_tokens,
-            "most_rows": columns.most_rows,
-        }
-        saved.tensors.update({f"weights.{name}": x for name, x in self._origin.weights.items()})
-        saved.tensors.update(
-            {name: x for name, x in (("mask", columns.mask), ("input_ids", input_ids)) if x is not None}
-        )
-        for index in self._blank:
-            saved.tensors.update(
-                {f"recurrent.{index}.{name}": x for name, x in stock.states(self.layers[index]).items()}
-            )
-        return saved
+        saving.write(path, snapshot(self, input_ids))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device, or to the dtype that the model now has."""
@@ -229,6 +197,16 @@ class ModelCache(TransformersCache):
         with torch.inference_mode(False):
             twin.__dict__.update(copy.deepcopy(self.__dict__ | own, memo))
         return twin
+
+    def _unpacked(self) -> tuple[int, torch.dtype]:
+        """The bytes that the stock cache would take for the same columns, and its dtype."""
+        total = self.nbytes - self._core.nbytes
+        for entry in self.layers:
+            if isinstance(entry, ModelLayer):
+                spec, batch, dtype, _ = entry.layer._require_held("This")
+                kept = min(self._columns.seen, entry.window - 1) if entry.window else self._columns.seen
+                total += batch * kept * spec.heads * (spec.k.dim + spec.v.dim) * dtype.itemsize
+        return total, dtype
 
     @property
     def _stock(self) -> list[Any]:

@@ -10,6 +10,7 @@ from ..errors import CacheError
 from ..layer import KVLayer
 from ..pooling import require_pages
 
+_STOPPED = "A step stopped partway, after the cache had begun to change. It is unusable until reset()."
 _WAY_ON = (
     "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "
     "or reset() the cache."
@@ -23,10 +24,10 @@ class Columns:
         self.layers, self.max_tokens, self.most_rows = layers, max_tokens, most_rows
         self.counts = [0] * len(layers)
         self.mask: Tensor | None = None  # of the first columns; any after them are real
-        self.valid: Tensor | None = None  # of the step under way
-        self.begun_at: int | None = None  # the columns seen when the first layer last began a step
-        self.step_began_at: int | None = None  # likewise for the model, until its step ends
-        self.is_recurring = False  # recurrent layers are under way, and the counts do not show how far
+        self.valid: Tensor | None = None  # of the newest step's tokens
+        self.valid_at: int | None = None  # the column at which that step began; None until there is one
+        self._open_at: int | None = None  # likewise for the model's forward pass, until it ends
+        self._is_recurring = False  # recurrent layers are under way, and the counts do not show how far
         self.delegations: list[str] = []  # the reasons given so far
         self.delegated = 0
 
@@ -35,17 +36,39 @@ class Columns:
         return self.counts[0]
 
     def reset(self) -> None:
-        self.counts, self.is_recurring = [0] * len(self.layers), False
-        self.mask = self.valid = self.begun_at = self.step_began_at = None
+        self.counts, self._is_recurring = [0] * len(self.layers), False
+        self.mask = self.valid = self.valid_at = self._open_at = None
 
-    def require_whole(self, during_step: bool = False) -> None:
-        is_unfinished = self.is_recurring or self.step_began_at not in (None, self.seen)
-        if self.counts.count(self.seen) != len(self.counts) or (is_unfinished and not during_step):
-            raise CacheError(
-                "A step stopped partway, after the cache had begun to change. It is unusable until reset()."
-            )
-        if not during_step:
-            self.step_began_at = None  # a step that wrote nothing does not count
+    def require_even(self) -> None:
+        """Holds during a forward pass too, until its first attention layer writes."""
+        if self.counts.count(self.seen) != len(self.counts):
+            raise CacheError(_STOPPED)
+
+    def require_whole(self) -> None:
+        """Holds between forward passes."""
+        self.require_even()
+        if self._is_recurring or self._open_at not in (None, self.seen):
+            raise CacheError(_STOPPED)
+        self._open_at = None  # a pass that wrote nothing does not count
+
+    def open_pass(self) -> None:
+        self.require_whole()
+        self._open_at = self.seen
+
+    def close_pass(self) -> None:
+        self._open_at = None
+
+    def open_recurrence(self, shape: Sequence[int] | None, mask: Tensor | None) -> None:
+        """Recurrent layers change before any attention layer could refuse, so a step's refusals come here too."""
+        self.require_even()
+        if self._is_recurring:
+            raise CacheError(_STOPPED)
+        if shape is not None:
+            self._require_step(shape[0], shape[1], mask)
+        self._is_recurring = True
+
+    def close_recurrence(self) -> None:
+        self._is_recurring = False
 
     def require_room(self, tokens: int) -> None:
         if self.max_tokens is not None and self.seen + tokens > self.max_tokens:
@@ -58,7 +81,7 @@ class Columns:
         if self.most_rows is not None and batch > self.most_rows:
             raise CacheError(f"max_bytes holds {self.most_rows} rows of this setting, not {batch}. Pass batch={batch}.")
 
-    def require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
+    def _require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
         self.require_room(tokens)
         self.require_rows(batch)
         held = self.layers[0]._held
@@ -69,12 +92,8 @@ class Columns:
                 f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.seen} cached and {tokens} "
                 f"new tokens need {[batch, self.seen + tokens]}. {_WAY_ON}"
             )
-        if self.is_paged:
+        if any(layer._shape.page for layer in self.layers):
             require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.seen :].sum(1))
-
-    @property
-    def is_paged(self) -> bool:
-        return any(layer._shape.page for layer in self.layers)
 
     def require_continuation(self, positions: Tensor) -> None:
         """Without padding there may be no mask, and only the positions show that cached tokens come again."""
@@ -90,16 +109,16 @@ class Columns:
     def begin(self, k: Tensor, mask: Tensor | None) -> None:
         """Make every refusal of a step before its first layer writes. `mask` covers all columns."""
         tokens, valid = k.shape[2], None
-        self.require_whole(during_step=True)
+        self.require_even()
         self.move(0)  # a refused step may have left its mask
-        self.require_step(k.shape[0], tokens, mask)
+        self._require_step(k.shape[0], tokens, mask)
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
             if not (layer._shape.grows or layer._shape.window or layer.policy):
                 layer._needed(tokens, None if valid is None else valid.sum(1))
                 break
-        self.valid, self.begun_at = valid, self.seen
+        self.valid, self.valid_at = valid, self.seen
         if valid is not None:
             self.mask = mask
 

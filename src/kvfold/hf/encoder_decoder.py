@@ -12,6 +12,7 @@ from .. import saving
 from ..cache import Cache
 from . import stock
 from .cache import ModelCache
+from .saving import snapshot
 
 
 class EncoderDecoderModelCache(EncoderDecoderCache):
@@ -20,8 +21,7 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
 
     @property
     def nbytes(self) -> int:
-        cross = [x for layer in self.cross_attention_cache.layers for x in stock.tensors(layer).values()]
-        return int(self.self_attention_cache.nbytes + sum(x.nbytes for x in cross))
+        return int(self.self_attention_cache.nbytes + stock.nbytes(self.cross_attention_cache.layers))
 
     @property
     def backend(self) -> str | None:
@@ -63,7 +63,7 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return twin
 
     def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
-        saved = self.self_attention_cache._snapshot(input_ids)
+        saved = snapshot(self.self_attention_cache, input_ids)
         for index, layer in enumerate(self.cross_attention_cache.layers):
             saved.tensors.update({f"cross.{index}.keys": layer.keys, f"cross.{index}.values": layer.values})
         saving.write(path, saved)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CacheError
+from ..formats import Rotary
 
 MATRICES, VALUES = 16, 16
 # Settings that change the keys and values while the weights stay the same.
@@ -50,6 +51,16 @@ def require_same(
                 f"It was saved from another model: its {name} is {value}, and this model's is {facts[name]}."
             )
     for name, ours in sample_weights(decoder, list(sample)).items():
-        # The same weights may have been loaded in another precision.
-        if ours.shape != sample[name].shape or not torch.allclose(ours.cpu(), sample[name], rtol=2**-7, atol=1e-7):
+        if ours.shape != sample[name].shape or not _is_close(ours.cpu(), sample[name]):
             raise CacheError(f"It was saved from another model: the weights of {name} differ.")
+
+
+def require_same_rotary(rotary: Rotary | None, saved: Rotary | None) -> None:
+    ours, theirs = (torch.tensor(x.frequencies if x else ()) for x in (rotary, saved))
+    if ours.shape == theirs.shape and not _is_close(ours, theirs):
+        raise CacheError("It was saved from another model: the rotary frequencies differ.")
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    """The same model may have been loaded in another precision."""
+    return torch.allclose(ours, theirs, rtol=2**-7, atol=1e-7)

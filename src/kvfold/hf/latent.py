@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compiled
+from .. import compiled, ops
 from ..errors import CacheError
+from ..ops.state import FEW
 from .layer import Handle
 
 
@@ -32,6 +33,12 @@ def can_absorb(module: Any) -> bool:
     is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and projection.bias is None
     is_plain = is_plain and not (projection._forward_hooks or projection._forward_pre_hooks)
     return is_plain and projection.weight.is_floating_point() and not projection.weight.is_meta
+
+
+def is_long_prompt(handle: Handle) -> bool:
+    """With nothing cached, expanding takes under a third of the arithmetic of absorbing."""
+    is_eager = not (compiled.is_traced() or ops.is_recording(handle.k.device))
+    return is_eager and handle.k.shape[2] > FEW and not handle.entry.get_seq_length()
 
 
 def attend(module: Any, q: Tensor, handle: Handle, padding: Tensor | None, scale: float | None) -> Tensor:

@@ -8,7 +8,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from .. import compiled, ops
 from ..errors import CacheError
-from ..layer import KVLayer
+from ..mla.layer import LatentLayer
 from .columns import Columns
 from .masks import OURS, PREFIX
 
@@ -65,10 +65,8 @@ class ModelLayer(CacheLayerMixin):
         """`window` is the model's own for this layer, and `uses` counts the layers that attend its tokens."""
         self.columns, self.index, self.layer = columns, index, columns.layers[index]
         self.config, self.window, self.uses, self.is_chunked = config, window, uses, is_chunked
-        self.is_sliding = window is not None
+        self.is_sliding, self.is_latent = window is not None, isinstance(self.layer, LatentLayer)
         self._ticket = compiled.Ticket(self)
-
-    layer: KVLayer
 
     @property
     def is_initialized(self) -> bool:
@@ -148,7 +146,7 @@ class ModelLayer(CacheLayerMixin):
     def _begin(self, k: Tensor, mask: Tensor | None) -> Tensor | None:
         if self.index == 0:
             self.columns.begin(k, mask)
-        elif self.columns.begun_at != self.get_seq_length():
+        elif self.columns.valid_at != self.get_seq_length():
             raise CacheError(
                 "The model does not run the attention layers that its config lists; kvfold cannot follow it."
             )

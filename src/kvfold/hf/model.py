@@ -118,7 +118,7 @@ def _policies(policy: Policy | None, plan: Plan, layouts: list[Layout]) -> list[
     if policy is None:
         return [None] * len(layouts)
     require_policy(policy)
-    if not plan.decoder._can_set_attn_implementation() or "chunked_attention" in plan.types:
+    if plan.always_delegates:
         raise CacheError("The model does its own attention, which cannot follow eviction. Leave the policy out.")
     return [None if isinstance(x, Layout) and x._shape.window else policy for x in layouts]
 

@@ -46,11 +46,13 @@ class Plan:
         } | identity.settings(self.text)
 
     @property
+    def always_delegates(self) -> bool:
+        """Whether the model's own attention serves every step, as it does for chunked attention."""
+        return "chunked_attention" in self.types or not self.decoder._can_set_attn_implementation()
+
+    @property
     def can_evict(self) -> bool:
-        # Chunked attention is delegated at every step.
-        if self.expanders or "chunked_attention" in self.types:
-            return False
-        return None in self.windows and self.decoder._can_set_attn_implementation()
+        return None in self.windows and not (self.expanders or self.always_delegates)
 
     def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None = None) -> ModelCache:
         columns = Columns(layers, max_tokens, most_rows)

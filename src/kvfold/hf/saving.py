@@ -1,58 +1,41 @@
-"""Open a saved cache for the model that it came from."""
+"""What a model's cache adds to a saved file. `loading` reads it back."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-from torch import nn
+from torch import Tensor
 
 from .. import saving
 from ..errors import CacheError
-from ..layouts import Pool
-from ..policies import Policy
-from . import identity, stock
-from .encoder_decoder import EncoderDecoderModelCache
-from .plan import Plan
+from . import stock
+
+if TYPE_CHECKING:
+    from .cache import ModelCache
 
 
-def restore(
-    saved: saving.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None
-) -> Any:
-    plan, about = Plan(model), saved.description.get("model")
-    if about is None:
-        raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
-    identity.require_same(plan.facts, about["facts"], plan.decoder, saved.under("weights."))
-    devices = _devices(plan.decoder, len(plan.layers))
-    layers = [
-        saving.restore(saved, place, devices[index], backend, policy, pool)
-        for place, index in enumerate(plan.attention)
-    ]
-    for layer, rotary in zip(layers, plan.rotaries, strict=True):
-        ours, theirs = (torch.tensor(x.frequencies if x else ()) for x in (rotary, layer._rotary))
-        if len(ours) and ours.shape == theirs.shape and not torch.allclose(ours, theirs, rtol=2**-7, atol=1e-7):
-            raise CacheError("It was saved from another model: the rotary frequencies differ.")
-    cache = plan.assemble(layers, about["max_tokens"], about.get("most_rows"))
-    cache._columns.move(about["columns"])
-    if "mask" in saved.tensors:
-        cache._columns.mask = saved.tensors["mask"].to(devices[0], copy=True)
-    if "input_ids" in saved.tensors:
-        cache.input_ids = saved.tensors["input_ids"].to(devices[0], copy=True)
-    for index in cache._blank:
-        stock.restore(
-            cache.layers[index],
-            {n: x.to(devices[index], copy=True) for n, x in saved.under(f"recurrent.{index}.").items()},
+def snapshot(cache: "ModelCache", input_ids: Tensor | None) -> saving.Saved:
+    columns = cache._columns
+    columns.require_whole()
+    if input_ids is None and columns.valid_at is None:  # those of a loaded file hold until the next step
+        input_ids = cache.input_ids
+    if (
+        input_ids is not None
+        and columns.seen
+        and (input_ids.ndim != 2 or len(input_ids) != cache._batch or input_ids.shape[1] < columns.seen)
+    ):
+        raise CacheError(
+            f"input_ids has shape {list(input_ids.shape)}, but must cover the cache's {cache._batch} rows "
+            f"of {columns.seen} tokens."
         )
-    result = plan.finish(cache)
-    if isinstance(result, EncoderDecoderModelCache):
-        result._restore_cross({name: x.to(devices[0], copy=True) for name, x in saved.under("cross.").items()})
-    return result if about["dtype"] == str(plan.decoder.dtype) else result.to(plan.decoder.dtype)
-
-
-def _devices(decoder: Any, count: int) -> list[torch.device]:
-    """Where each layer runs."""
-    devices = [decoder.device] * count
-    for module in decoder.modules():
-        index, weight = getattr(module, "layer_idx", None), next(module.parameters(), None)
-        if isinstance(index, int) and index < len(devices) and weight is not None:
-            # An offloaded layer has no weights of its own between calls.
-            devices[index] = getattr(getattr(module, "_hf_hook", None), "execution_device", None) or weight.device
-    return [torch.device("cpu") if torch.device(device).type == "meta" else torch.device(device) for device in devices]
+    saved = saving.snapshot(columns.layers)
+    saved.description["model"] = {
+        "facts": cache._origin.facts,
+        "dtype": cache._origin.dtype,
+        "columns": columns.seen,
+        "max_tokens": columns.max_tokens,
+        "most_rows": columns.most_rows,
+    }
+    saved.tensors.update({f"weights.{name}": x for name, x in cache._origin.weights.items()})
+    saved.tensors.update({name: x for name, x in (("mask", columns.mask), ("input_ids", input_ids)) if x is not None})
+    for index in cache._blank:
+        saved.tensors.update({f"recurrent.{index}.{name}": x for name, x in stock.states(cache.layers[index]).items()})
+    return saved

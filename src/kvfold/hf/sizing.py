@@ -1,7 +1,7 @@
 """What a setting would take, without making it; and the most faithful one that fits."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
@@ -25,6 +25,12 @@ class Setting(NamedTuple):
         return name if self.policy is None else f"{name} + {type(self.policy).__name__}({self.policy.budget})"
 
 
+def usual_settings(plan: Plan, budgets: Iterable[int] = ()) -> list[Setting]:
+    """Each format that the model can take, the most faithful first, and then `Auto` at each budget that it can."""
+    settings = [Setting(format) for format in (LATENT_FORMATS if plan.expanders else FORMATS)]
+    return settings + [Setting("int4", Auto(n)) for n in budgets if plan.can_evict and n >= SMALLEST_BUDGET]
+
+
 class Sizer:
     """`make` gives a setting's empty layers. They are allocated on the meta device, so `nbytes` itself answers."""
 
@@ -32,7 +38,7 @@ class Sizer:
         if max(batch, tokens) >= 2**31 or batch * tokens > 2**40:
             raise CacheError(f"{batch:,} x {tokens:,} tokens are more than a cache can count.")
         self.make, self.batch, self.tokens, self.dtype = make, batch, tokens, plan.decoder.dtype
-        self.formats = LATENT_FORMATS if plan.expanders else FORMATS
+        self.formats = [setting.format for setting in usual_settings(plan)]
         modules = {x.layer_idx: x for x in plan.decoder.modules() if hasattr(x, "layer_idx") and hasattr(x, "head_dim")}
         self.shapes = [_shape(modules.get(index), plan.text) for index in plan.attention]
         self.query_heads = plan.text.num_attention_heads

@@ -27,33 +27,27 @@ def _our_cache(options: dict[str, Any]) -> Any:
 
 def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
     if (cache := _our_cache(options)) is not None:
-        cache._columns.require_whole()
         if options.get("use_cache") is False:
             raise CacheError(
                 "With use_cache=False, generate() feeds every token again at each step. Pass use_cache=True."
             )
-        cache._columns.step_began_at = cache._columns.seen
+        cache._columns.open_pass()
 
 
 def _after(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
     if (cache := _our_cache(options)) is not None:
-        cache._columns.step_began_at = None
+        cache._columns.close_pass()
 
 
 def _before_recurrent(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
-    """Recurrent layers change before any attention layer could refuse, so the usual refusals come here."""
     if (cache := _our_cache(options)) is not None:
-        columns = cache._columns
-        columns.require_whole(during_step=True)
-        given = (*args[:1], options.get("input_ids"), options.get("inputs_embeds"))
-        if (tokens := next((x for x in given if x is not None), None)) is not None:
-            mask = options.get("attention_mask")
-            columns.require_step(*tokens.shape[:2], mask if getattr(mask, "ndim", 0) == 2 else None)
+        given, mask = (*args[:1], options.get("input_ids"), options.get("inputs_embeds")), options.get("attention_mask")
+        shape = next((x.shape for x in given if x is not None), None)
+        cache._columns.open_recurrence(shape, mask if getattr(mask, "ndim", 0) == 2 else None)
         for layer in cache._stock:
             stock.leave_inference_mode(layer)
-        columns.is_recurring = True
 
 
 def _after_recurrent(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
     if (cache := _our_cache(options)) is not None:
-        cache._columns.is_recurring = False
+        cache._columns.close_recurrence()

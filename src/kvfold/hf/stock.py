@@ -1,6 +1,6 @@
 """Layers that stay as transformers made them: recurrent state and cross-attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,20 +26,23 @@ def restore(layer: Any, saved: dict[str, Tensor]) -> None:
         (layer.update_conv_state if kind == "conv" else layer.update_recurrent_state)(x, int(index))
 
 
-def tensors(layer: object) -> dict[str, Tensor]:
-    """Every tensor of the layer, by its path."""
-    found = {}
+def nbytes(layers: Sequence[Any]) -> int:
+    return sum(_nbytes(x) for layer in layers for x in _tensors(vars(layer)))
 
-    def visit(path: str, value: object) -> None:
-        if isinstance(value, Tensor):
-            found[path] = value
-        elif isinstance(value, dict | list):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                visit(f"{path}.{key}", item)
 
-    for name, value in vars(layer).items():
-        visit(name, value)
-    return found
+def _nbytes(x: Tensor) -> int:
+    """A quantized tensor reports the size that it stands for, so it is taken apart."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return x.nbytes
+    return sum(map(_nbytes, _tensors([getattr(x, name) for name in x.__tensor_flatten__()[0]])))
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
 
 
 def move(layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +63,7 @@ def leave_inference_mode(layer: Any) -> None:
 def detached_copies(layers: Sequence[Any]) -> dict[int, Tensor]:
     """For the memo of a deepcopy, which refuses tensors that autograd has recorded."""
     with torch.inference_mode(False):
-        return {id(x): x.detach().clone() for layer in layers for x in tensors(layer).values()}
+        return {id(x): x.detach().clone() for layer in layers for x in _tensors(vars(layer))}
 
 
 def _replace(layer: Any, change: Callable[[Tensor], Tensor]) -> None:

@@ -2,13 +2,13 @@
 
 import random
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import CacheError
+from . import stock
 from .cache import ModelCache
 from .generation import generate
 
@@ -68,24 +68,9 @@ def run(model: Any, cache: Any, script: Script) -> Outcome:
         do_sample=False, num_beams=1, logits_processor=[follow], output_logits=True, return_dict_in_generate=True,
         eos_token_id=[], pad_token_id=0, disable_compile=True, use_cache=True, cache_implementation=None,
     )  # fmt: skip
-    nbytes = (
-        cache.nbytes
-        if isinstance(cache, ModelCache)
-        else sum(x.nbytes for x in _tensors([vars(x) for x in cache.layers]))
-    )
+    nbytes = cache.nbytes if isinstance(cache, ModelCache) else stock.nbytes(cache.layers)
     guesses = model(ids[:, end - 1 :], past_key_values=cache).logits[0].argmax(-1).tolist()
     truth = ids[0].tolist()
     recalled = [all(guesses[column - end] == truth[column] for column in answer) for answer in script.answers]
     speed = (len(clock) - 1) / (clock[-1] - clock[0])
     return Outcome(torch.cat(output.logits).float().log_softmax(-1), sum(recalled) / len(recalled), nbytes, speed)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    """A quantized tensor reports the size that it stands for, so it is taken apart."""
-    if hasattr(value, "__tensor_flatten__"):
-        yield from _tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    elif isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
