@@ -1,35 +1,70 @@
-"""The examples run: the script, and each Python block of the README and the guide."""
+"""The examples run: the scripts, and each Python block and `kvfold` command of the README and the guide."""
 
+import functools
+import io
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 import transformers as tf
+import typer
 
+from kvfold import cli
 from models import tiny
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TESTED_ELSEWHERE = {"video.md"}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def test_the_hand_written_decoder(capsys):
-    assert len(runpy.run_path(ROOT / "examples" / "decoder.py", run_name="__main__")["tokens"]) == 32
+    assert len(runpy.run_path(str(ROOT / "examples" / "decoder.py"), run_name="__main__")["tokens"]) == 32
     assert "bytes of cache" in capsys.readouterr().out
 
 
 def test_many_questions_about_one_document(monkeypatch):
     monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
-    names = runpy.run_path(ROOT / "examples" / "shared_document.py")
+    names = runpy.run_path(str(ROOT / "examples" / "shared_document.py"))
     assert all(cache.get_seq_length() > names["shared"].get_seq_length() > 1000 for cache in names["caches"])
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("transformers", "layers", "eviction", "paging"))]
+    "page", [x for x in PAGES if blocks(x, "python") and x.name not in TESTED_ELSEWHERE], ids=lambda page: page.name
 )
 def test_the_code_in_a_page(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+    for block in blocks(page, "python"):
         exec(block, names)
-    assert names.get("cache", names.get("layer")).nbytes > 0
+
+
+def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
+    """In order, since one may read what another saved. Every model is a tiny one, and benchmarks are only parsed."""
+
+    def load_tiny(load, name, **options):
+        return load(small[1], **{"max_position_embeddings": 8192} | options)
+
+    for kind in (tf.AutoConfig, tf.AutoModelForCausalLM):
+        monkeypatch.setattr(kind, "from_pretrained", functools.partial(load_tiny, kind.from_pretrained))
+    monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [])
+    monkeypatch.setattr("kvfold.hf.sizing.FORMATS", ["exact"])
+    monkeypatch.chdir(tmp_path)
+    Path("book.txt").write_text((ROOT / "examples" / "first-chapters.txt").read_text("utf-8")[:1400], "utf-8")
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    calls = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines if line.startswith("kvfold "))
+    commands = typer.main.get_command(cli.app).commands
+    assert {name for name, *_ in calls} == set(commands)
+    for name, *args in calls:
+        if name == "bench":
+            commands[name].make_context(name, args)
+            continue
+        monkeypatch.setattr("sys.stdin", io.StringIO("Who is he?\n"))
+        code, out, err = command(name, *args, *["--max-new-tokens", 2] * (name in ("generate", "chat")))
+        assert code == 0 and out, (name, args, err)
