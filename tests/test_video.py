@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvfold import Format
 from kvfold.bench import video as bench
-from kvfold.video import ChunkCache, ChunkLayer, Compress, Roll, history
+from kvfold.video import ChunkCache, ChunkLayer, Compress, Roll
 from oracle import DEVICE, FORMATS, assert_close, cut, needs_gpu, relative_error, tokens
 from video_oracle import AGES, Follower, score, unmasked
 
@@ -40,7 +40,7 @@ def test_the_worked_selection(backend, by, kept, ranges):
     q, k = vectors((2, 0), (2, 0)), vectors((1, 0), (2, 0), (0, 1), (-1, 0), (5, 6), (7, 8), (9, 1), (2, 3))
     layer.prefix(*cut((k, k, -k), 0, 4))
     layer(*cut((-k, k, -k), 4, 6), chunk=2)
-    scores = layer.policy._score(history.candidates(layer._history, layer.read()[2][:, :, :4], q, 2**-0.5))
+    scores = layer.policy._score(layer._history.candidates(layer.read()[2][:, :, :4], q, 2**-0.5))
     assert scores.flatten().tolist() == pytest.approx([-0.2449, -0.2047, -0.2547, -0.1556], abs=5e-5)
 
     layer(q, *cut((k, -k), 6, 8), chunk=3)
@@ -186,9 +186,9 @@ def test_unpacking_in_fp32_equals_its_twin(format, dims, size):
     q, k, v = tokens(3 * chunk, heads=(2, 2), dim=dims[0], value_dim=dims[1])
     k[0, 1, -1, 0] = torch.nan
     layer.prefix(q, k * 3 + 10, v * size)
-    wanted = history.decode(layer._history, 2 * chunk, chunk, 1)
+    wanted = layer._history.decode(2 * chunk, chunk, 1)
     layer._history._backend = "triton"
-    for x, y, unit in zip(history.decode(layer._history, 2 * chunk, chunk, 1), wanted, (10, size), strict=True):
+    for x, y, unit in zip(layer._history.decode(2 * chunk, chunk, 1), wanted, (10, size), strict=True):
         torch.testing.assert_close(x / unit, y / unit, atol=1e-5, rtol=0, equal_nan=True)
         assert not x[:, :, -1].any()
 
@@ -218,7 +218,7 @@ def test_scores_are_fp32_and_follow_every_setting(queries, age):
     policy = Compress(queries=queries, frame_tokens=100, age=age, mix=0.3, pool=5)
     layer, (q, k, v) = ChunkLayer(300, 2, policy=policy), tokens(300, heads=(2, 1), dtype=torch.bfloat16)
     layer(q, k, v, chunk=0)
-    scores = policy._score(history.candidates(layer._history, layer.read()[2], policy._observers(q), 0.25))
+    scores = policy._score(layer._history.candidates(layer.read()[2], policy._observers(q), 0.25))
     assert (scores.dtype, scores.device) == (torch.float32, q.device)
     assert relative_error(scores, score(q, k, policy)) < 1e-4
 
@@ -282,10 +282,10 @@ def test_a_format_keeps_no_clean_token_exact():
 def test_rolling_moves_no_token_and_attends_in_place(monkeypatch):
     layer = ChunkLayer(6, 3, policy=Roll(2, 1))
     layer.prefix(*tokens(30))
-    before = history.slots(layer._history, 18)[0].clone()
-    monkeypatch.delattr(history, "decode")
+    before = layer._history.slots(18)[0].clone()
+    monkeypatch.delattr(type(layer._history), "decode")
     layer(*tokens(6), chunk=5)
-    assert (history.slots(layer._history, 18)[0] != before).any(3).sum(2).tolist() == [[6, 6]]
+    assert (layer._history.slots(18)[0] != before).any(3).sum(2).tolist() == [[6, 6]]
 
 
 @pytest.mark.parametrize(
@@ -320,6 +320,15 @@ def test_reset_fork_and_to(format):
     assert_close(cache[0](*other, chunk=0), unmasked(*other))
 
 
+def test_positions_stay_whole_numbers_in_any_dtype():
+    """bf16 cannot count past 256."""
+    layer = ChunkLayer(150, 2, "int8")
+    layer.prefix(*tokens(450, heads=(1, 1)))
+    before = layer.read()[2]
+    keys, _, positions = layer.type(torch.bfloat16).to(DEVICE).read()
+    assert torch.equal(positions, before) and keys.dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("format", ["exact", "int8"])
 def test_gradients_reach_the_calls_own_tokens(format):
     layer, inputs = ChunkLayer(4, 2, format), [x.requires_grad_() for x in tokens(4)]
@@ -344,6 +353,19 @@ def test_autocast_and_a_compiler_change_nothing():
             layers[1].finish(chunk)
         assert torch.equal(compiled(*own, chunk), wanted)
         ChunkCache(layers[::2]).finish(chunk)
+
+
+def test_a_compiler_traces_nothing_of_a_prefix_or_a_finish():
+    layer, inputs, graphs = ChunkLayer(4, 2, "int8"), tokens(4), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def start():
+        layer.prefix(*inputs)
+        layer(*inputs, chunk=1)
+        layer.finish(1)
+
+    start()
+    assert not graphs and layer.active == []
 
 
 @pytest.mark.parametrize("format", ["exact", "int4"])

@@ -78,6 +78,7 @@ def test_a_refused_call_loses_nothing(format, policy):
         (lambda: layer.finish(5), "never been written; the newest is 4"),
         (lambda: layer.range_of(5), "never been written"),
         (lambda: layer.double(), "dtype"),
+        (lambda: kvfold.convert(ChunkCache([layer]), "int8"), "video cache cannot be converted"),
     ]:
         with pytest.raises(CacheError, match=cause):
             call()
@@ -126,6 +127,16 @@ def test_a_cache_finishes_in_every_layer_or_in_none():
     with pytest.raises(CacheError, match="never been written"):
         cache.finish(0)
     assert cache[0].active == [0]
+
+
+def test_a_captured_finish_is_refused(monkeypatch):
+    """The chunk would count as clean before any replay had packed it."""
+    layer = ChunkLayer(4, 2, "int8")
+    layer(*tokens(4), chunk=0)
+    monkeypatch.setattr("kvfold.ops.is_recording", lambda device: True)
+    with pytest.raises(CacheError, match="cannot be captured"):
+        layer.finish(0)
+    assert layer.active == [0]
 
 
 @needs_gpu

@@ -23,10 +23,12 @@ def exact_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def tiny(**options):
+def tiny(kind="Wan", **options):
     torch.manual_seed(0)
     sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 16, "ffn_dim": 32, "num_layers": 2}
-    model = diffusers.WanTransformer3DModel(num_attention_heads=2, attention_head_dim=16, **sizes, **options)
+    model = getattr(diffusers, f"{kind}Transformer3DModel")(
+        num_attention_heads=2, attention_head_dim=16, **sizes, **options
+    )
     return model.to(DEVICE).eval().requires_grad_(False)
 
 
@@ -98,6 +100,22 @@ def test_refusals_leave_the_model_and_the_cache_alone():
     model.enable_gradient_checkpointing()
     with pytest.raises(CacheError, match="checkpointing"):
         run_wan(model, cache, first, time, text, chunk=0)
+
+
+def test_attention_that_the_cache_cannot_serve_is_refused():
+    (latents, text), cache, parallel = inputs(), ChunkCache(ChunkLayer(4 * FRAME, 2) for _ in range(2)), tiny()
+    # What `enable_parallelism` leaves on the model; it needs several devices.
+    parallel._parallel_config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ulysses_degree=2))
+    arguments = (cache, latents[:, :, :4], torch.zeros(2, device=DEVICE), text)
+    for model, cause in [
+        (parallel, "Context parallelism"),
+        (tiny("WanVACE", vace_layers=[0]), "VACE"),
+        (tiny("SkyReelsV2", num_frame_per_block=2), "masks part of the chunk"),
+    ]:
+        with pytest.raises(CacheError, match=cause):
+            run_wan(model, *arguments, chunk=0)
+    assert cache.nbytes == 0
+    run_wan(tiny("SkyReelsV2", num_frame_per_block=4), *arguments, chunk=0)
 
 
 def test_the_example():

@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import max_pool1d, normalize
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from ..video import ChunkCache, ChunkLayer, Compress, Roll, history
+from ..video import ChunkCache, ChunkLayer, Compress, Roll
 from .timing import TOLERANCE, Row, now, require_close
 
 Work = Callable[[], Tensor]
@@ -82,9 +82,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 def _compression(model: Model, format: str, device: torch.device) -> Row:
     full, _ = _filled(model, format, device)
     full.finish(full.active[0])
-    q, (keys, values, _), held = model.tokens(device)[0], full.read(), history.held(full._history)
+    q, (keys, values, _), held = model.tokens(device)[0], full.read(), full._held
     clean = keys.shape[2] - len(full.active) * model.chunk_tokens
-    assert held is not None
 
     def compress(layer: ChunkLayer) -> Tensor:
         layer._make_room(held, q, model.dim**-0.5)

@@ -1,35 +1,25 @@
-"""One attention layer's cache for video: chunks that are rewritten until they are clean.
-
-    format exact    history | clean ............ | active | active |    one buffer, attended in place
-    packed          history | clean, packed ..................... |    decoded for each call
-                    active  | exact | exact |                           a ring of `max_active` chunks
-
-The history is a `KVLayer`: a ring under `Roll`, and otherwise static, with the survivors at its front.
-"""
+"""One attention layer's cache for video: chunks that are rewritten until they are clean."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from .. import checks, ops
-from ..buffers import Description
 from ..errors import CacheError, require_int
 from ..formats import Format
-from ..layer import KVLayer
-from ..layouts import Ring, Static
+from ..gradients import tracked
 from ..storage import Held
-from . import history
-from .policies import Compress, Roll, require_fit, sink_tokens
+from .policies import Compress, Roll, require_fit
+from .storage import ChunkStorage
 from .timeline import Timeline
 
 _COMPRESS = Compress()
 
 
-class ChunkLayer(nn.Module):
+class ChunkLayer(ChunkStorage):
     """Block-causal attention over at most `max_chunks` chunks' worth of tokens, however long the video.
 
         video = ChunkLayer(chunk_tokens=4680, max_chunks=7, format="int4")
@@ -52,19 +42,14 @@ class ChunkLayer(nn.Module):
         token_axis: int = 2,
         backend: str | None = None,
     ) -> None:
-        super().__init__()
         for name, size in (("chunk_tokens", chunk_tokens), ("max_chunks", max_chunks), ("max_active", max_active)):
             require_int(name, size, 1)
         require_fit(policy, chunk_tokens, max_chunks, max_active)
         if token_axis not in (1, 2):
             raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
-        capacity, sinks = chunk_tokens * max_chunks, sink_tokens(policy)
-        layout = Ring(capacity - sinks, sinks, slack=0) if isinstance(policy, Roll) else Static(capacity)
-        # Any clean token may be evicted, so the format can keep none exact.
-        stored_as = Format(format.name if isinstance(format, Format) else format, sinks=0, recent=0)
-        self._history = KVLayer(stored_as, layout, backend=backend)
-        self._timeline = Timeline(chunk_tokens, max_chunks, max_active, evicts=policy is not None)
-        self._policy, self._token_axis, self._is_packed = policy, token_axis, stored_as.name != "exact"
+        timeline = Timeline(chunk_tokens, max_chunks, max_active, evicts=policy is not None)
+        super().__init__(timeline, format.name if isinstance(format, Format) else format, policy, backend)
+        self._token_axis = token_axis
 
     @property
     def policy(self) -> Compress | Roll | None:
@@ -106,6 +91,8 @@ class ChunkLayer(nn.Module):
 
     def prefix(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         """Attend a given video of whole chunks, which are numbered from 0 and are clean at once."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.prefix)(q, k, v, scale)  # type: ignore[no-any-return]
         q, k, v, held = self._accept(q, k, v)
         size, line = self._timeline.chunk_tokens, self._timeline
         if line.ids:
@@ -125,7 +112,10 @@ class ChunkLayer(nn.Module):
 
     def finish(self, chunk: int) -> None:
         """The oldest active chunk becomes clean, with the keys and values of its last write."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.finish)(chunk)  # type: ignore[no-any-return]
         index = self._timeline.index_to_finish(chunk)
+        _require_eager(self._held.device)
         if self._is_packed:
             self._history.append(*self._active_slots(index))
         self._timeline.clean += 1
@@ -157,22 +147,14 @@ class ChunkLayer(nn.Module):
         """An independent copy."""
         return copy.deepcopy(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
-        with torch.inference_mode(False):
-            vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with torch.inference_mode(False):
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
-
     def _accept(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Held]:
         q, k, v = (checks.heads_first(name, x, self._token_axis) for name, x in (("q", q), ("k", k), ("v", v)))
         checks.keys_and_values(k, v)
-        if ops.is_recording(k.device):
-            raise CacheError("A ChunkLayer counts chunks on the host, so it cannot be captured. Call it eagerly.")
-        held = history.fit(self._history, k, v, is_empty=not self._timeline.ids)
+        _require_eager(k.device)
+        held = self._history._fit(k.shape[0], k.shape[1], k.shape[3], v.shape[3], k)
+        # The history cannot judge alone: a packed one is empty while the first chunk is active.
+        if self._timeline.ids and held != self._held:
+            raise CacheError(checks.mismatch(self._held, held))
         checks.queries(q, held, k.shape[2])
         return q, k, v, held
 
@@ -191,95 +173,22 @@ class ChunkLayer(nn.Module):
             out = sdpa(q.reshape(*k.shape[:2], -1, q.shape[3]), keys, values, scale=scale)
         return out.reshape(*q.shape[:3], -1)
 
-    def _describe(self, held: Held) -> Description:
-        """The tensors beside the history's."""
-        line, heads = self._timeline, (held.batch, held.spec.heads)
-        tensors: Description = {}
-        if self._is_packed:
-            for name, coding in (("active_keys", held.spec.k), ("active_values", held.spec.v)):
-                tensors[name] = ((*heads, line.max_active * line.chunk_tokens, coding.dim), held.dtype)
-        if isinstance(self._policy, Compress):
-            tensors["positions"] = ((*heads, line.max_chunks * line.chunk_tokens), torch.int32)
-        return tensors
-
-    def _allocate(self, held: Held) -> None:
-        """Tensors made in inference mode could not be written outside it."""
-        with torch.inference_mode(False):
-            for name, (shape, dtype) in self._describe(held).items():
-                self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=held.device), persistent=False)
-        spec = held.spec
-        self._history.allocate(held.batch, spec.heads, spec.k.dim, spec.v.dim, dtype=held.dtype, device=held.device)
-
-    def _make_room(self, held: Held, q: Tensor, scale: float) -> None:
-        """For one more chunk. A ring needs nothing: what it has dropped is not read, and is overwritten later."""
-        line, size = self._timeline, self._timeline.chunk_tokens
-        if held != history.held(self._history):
-            self._allocate(held)
-        if not isinstance(self._policy, Compress):
-            return
-        positions, count, clean = self.get_buffer("positions"), line.held(len(line.ids)), line.held(line.clean)
-        if count == positions.shape[2]:
-            tokens = history.candidates(self._history, positions[:, :, :clean], self._policy._observers(q), scale)
-            survivors = self._policy._survivors(tokens, size)
-            active = torch.arange(clean, count, device=held.device).expand(*positions.shape[:2], -1)
-            picks, count = torch.cat([survivors, active], 2), count - size
-            history.keep(self._history, survivors if self._is_packed else picks)
-            positions[:, :, :count] = positions.gather(2, picks)
-        first = len(line.ids) * size
-        positions[:, :, count : count + size] = torch.arange(first, first + size, device=held.device)
-
-    def _write(self, index: int, k: Tensor, v: Tensor, is_new: bool) -> None:
-        if self._is_packed:
-            for target, x in zip(self._active_slots(index), (k, v), strict=True):
-                target.copy_(x)
-        elif is_new:
-            self._history.append(k, v)
-        else:
-            history.overwrite(self._history, self._timeline.held(index) + self._gap, k, v)
-
     def _visible(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         line = self._timeline
         # Autograd keeps what it is shown, and the next write would change a view.
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        is_tracked = bool(tracked(q, k, v))
         # The order of keys does not matter, so a wrapped ring serves as it is unless it holds a later chunk.
         if not self._is_packed and not is_tracked and (not self._gap or index == len(line.ids) - 1):
-            return history.slots(self._history, line.held(index + 1))
+            return self._history.slots(line.held(index + 1))
         keys, values = self._decode(index + 1)
         if is_tracked:
             keys[:, :, -line.chunk_tokens :], values[:, :, -line.chunk_tokens :] = k, v
         return keys, values
 
-    def _decode(self, chunks: int) -> tuple[Tensor, Tensor]:
-        """What is left of the first `chunks` chunks, in time order."""
-        line = self._timeline
-        stored = line.clean if self._is_packed else chunks
-        keys, values = history.decode(
-            self._history, line.held(stored), self._gap, (chunks - stored) * line.chunk_tokens
-        )
-        for index in range(stored, chunks):
-            span = slice(line.held(index), line.held(index + 1))
-            keys[:, :, span], values[:, :, span] = self._active_slots(index)
-        return keys, values
-
-    def _active_slots(self, index: int) -> tuple[Tensor, Tensor]:
-        size = self._timeline.chunk_tokens
-        start = index % self._timeline.max_active * size
-        keys, values = self.get_buffer("active_keys"), self.get_buffer("active_values")
-        return keys.narrow(2, start, size), values.narrow(2, start, size)
-
-    @property
-    def _gap(self) -> int:
-        """How far the history's numbering skips after the sinks. Survivors of a compression are renumbered."""
-        return self._timeline.dropped if isinstance(self._policy, Roll) else 0
-
-    def _positions(self) -> Tensor:
-        held, count = history.held(self._history), self._timeline.held(len(self._timeline.ids))
-        assert held is not None
-        if isinstance(self._policy, Compress):
-            return self.get_buffer("positions")[:, :, :count].long()
-        positions = torch.arange(count, device=held.device)
-        positions[held.spec.pinned :] += self._gap
-        return positions.repeat(held.batch, held.spec.heads, 1)
-
     def _outward(self, x: Tensor) -> Tensor:
         return x if self._token_axis == 2 else x.transpose(1, 2)
+
+
+def _require_eager(device: torch.device) -> None:
+    if ops.is_recording(device):
+        raise CacheError("A ChunkLayer counts chunks on the host, so it cannot be captured. Call it eagerly.")

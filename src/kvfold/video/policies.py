@@ -60,8 +60,8 @@ class Compress:
             raise CacheError(f"pool must be odd, so that it has a centre, not {self.pool}.")
 
     def _observers(self, q: Tensor) -> Tensor:
-        count = {"all": q.shape[2], "frame": self.frame_tokens}.get(str(self.queries)) or int(self.queries)
-        return q[:, :, -count:]
+        count = self.frame_tokens if self.queries == "frame" else self.queries
+        return q[:, :, -count:] if isinstance(count, int) else q
 
     def _score(self, tokens: Tokens) -> Tensor:
         count = tokens.positions.shape[2]

@@ -8,7 +8,6 @@ from torch import Tensor
 from .. import saving
 from ..errors import require_int
 from ..saving import Saved
-from . import history
 from .cache import ChunkCache
 from .layer import ChunkLayer
 from .policies import Compress, Roll
@@ -20,12 +19,8 @@ def snapshot(layers: ChunkCache) -> Saved:
     description, tensors = saving.snapshot([layer._history for layer in layers])
     description["video"] = []
     for index, layer in enumerate(layers):
-        line, policy = layer._timeline, None
-        if layer.policy is not None:
-            policy = {
-                "kind": "roll" if isinstance(layer.policy, Roll) else "compress",
-                "settings": asdict(layer.policy),
-            }
+        line, kind = layer._timeline, "roll" if isinstance(layer.policy, Roll) else "compress"
+        policy = layer.policy and {"kind": kind, "settings": asdict(layer.policy)}
         description["video"].append(
             {name: getattr(line, name) for name in ("chunk_tokens", "max_chunks", "max_active")}
             | {"token_axis": layer._token_axis, "policy": policy, "chunks": line.ids, "clean": line.clean}
@@ -57,10 +52,10 @@ def _restore_layer(saved: Saved, index: int, device: torch.device | str, backend
     entry, stored = saved.description["video"][index], saving.restore(saved, index, device, backend, None, None)
     policy = entry["policy"] and _POLICIES[entry["policy"]["kind"]](**entry["policy"]["settings"])
     sizes = (entry["chunk_tokens"], entry["max_chunks"])
-    layer = ChunkLayer(*sizes, stored.format, policy, entry["max_active"], token_axis=entry["token_axis"])
-    if history.settings(stored) != history.settings(layer._history):
-        raise ValueError("its history does not match its chunks")
-    layer._history, line = stored, layer._timeline
+    layer = ChunkLayer(
+        *sizes, stored.format, policy, entry["max_active"], token_axis=entry["token_axis"], backend=backend
+    )
+    line = layer._timeline
     require_int("clean", entry["clean"], 0)
     for order, chunk in enumerate(entry["chunks"]):  # as they came, so that the same rules apply
         if line.index_to_write(chunk) != order:
@@ -68,12 +63,11 @@ def _restore_layer(saved: Saved, index: int, device: torch.device | str, backend
         line.admit(chunk)
         line.clean = min(order + 1, entry["clean"])
 
-    held = history.held(stored)
-    length = line.held(line.clean if layer._is_packed else len(line.ids)) + layer._gap
-    if line.clean != entry["clean"] or (line.ids if held is None else not history.is_whole(stored, length)):
+    if line.clean != entry["clean"] or (line.ids and stored._held is None):
         raise ValueError("its counters do not match its chunks")
-    if held is not None:
-        layer._allocate(held)
+    layer._history.adopt(stored, line.held(line.clean if layer._is_packed else len(line.ids)) + layer._gap)
+    if stored._held is not None:
+        layer._allocate(stored._held)
     views, tensors = _live_views(layer), saved.under(f"video.{index}.")
     if {name: (x.shape, x.dtype) for name, x in tensors.items()} != {n: (x.shape, x.dtype) for n, x in views.items()}:
         raise ValueError("its tensors do not match its description")

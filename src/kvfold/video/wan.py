@@ -44,9 +44,11 @@ class Processor:
         self.layer, self.chunk = layer, chunk
 
     def __call__(
-        self, attn: Any, hidden_states: Tensor, encoder_hidden_states: None, attention_mask: None,
+        self, attn: Any, hidden_states: Tensor, encoder_hidden_states: None, attention_mask: Tensor | None,
         rotary_emb: tuple[Tensor, Tensor],
     ) -> Tensor:  # fmt: skip
+        if attention_mask is not None and not attention_mask.all():  # as SkyReels' is, for a chunk of several blocks
+            raise CacheError("The model masks part of the chunk, but a chunk attends all of itself. Pass fewer frames.")
         if attn.fused_projections:
             q, k, v = attn.to_qkv(hidden_states).chunk(3, 2)
         else:
@@ -85,6 +87,10 @@ def _require_fit(model: Any, cache: object, hidden_states: object) -> None:
         raise CacheError(
             f"run_wan needs a WanTransformer3DModel, such as a pipeline's `transformer`, not {type(model).__name__}."
         )
+    if hasattr(model, "vace_blocks"):
+        raise CacheError("VACE's control blocks would not see earlier chunks. Use a WanTransformer3DModel.")
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
+        raise CacheError("Context parallelism splits a chunk among devices, and the cache needs all of it. Disable it.")
     if not isinstance(cache, ChunkCache) or len(cache) != len(model.blocks):
         got = f"one of {len(cache)}" if isinstance(cache, ChunkCache) else type(cache).__name__
         raise CacheError(f"The model needs a ChunkCache of {len(model.blocks)} layers, one for each block, not {got}.")
