@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import mla
-from ..mla import operators
+from ..mla import dispatch
 from ..mla.checks import PAGE_SIZE
 from ..mla.record import V3
 from .timing import TOLERANCE, Row, microseconds, require_close
@@ -84,7 +84,7 @@ def _row(
     return {
         "operation": operation,
         "shape": shape,
-        "back_end": operators.choose(None, out.device),
+        "back_end": dispatch.choose(None, out.device),
         "us": us,
         "GB/s": moved / us / 1e3,
         "TFLOPS": None if flops is None else flops / us / 1e6,

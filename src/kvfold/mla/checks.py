@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..errors import CacheError
 from .record import V3, V4, Record
 
@@ -15,11 +14,6 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
 BYTES = (torch.uint8, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
-
-
-def backend(name: str | None) -> None:
-    if name is not None and name not in ops.BACKENDS:
-        raise CacheError(f"Unknown backend {name!r}. The back ends are {', '.join(ops.BACKENDS)}.")
 
 
 def tensor(name: str, x: object, dtypes: Sequence[torch.dtype], like: Tensor | None = None) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from . import checks, operators
+from .dispatch import require_backend
 from .record import V3, Record
 
 
@@ -22,7 +23,7 @@ def decode(
     Returns out [batch, tokens, heads, 512] and the fp32 log-sum-exp [batch, heads, tokens]. A query that sees no
     key gets zeros and +inf.
     """
-    checks.backend(backend)
+    require_backend(backend)
     checks.tensor("q", q, checks.HALVES)
     checks.tensor("cache", cache, (q.dtype, *checks.BYTES), q)
     if cache.dtype == q.dtype:
@@ -53,7 +54,7 @@ def decode_sparse(
     the leftmost indices. `sink_logits` [heads] shrink the output and leave the log-sum-exp alone. The `extra_`
     arguments add a second pool of the same layout to the softmax. The scale and results are as in `decode`.
     """
-    checks.backend(backend)
+    require_backend(backend)
     checks.tensor("q", q, checks.HALVES)
     cache, record = checks.pool("records", records, q)
     scale = _scale(q, record, scale)

@@ -16,7 +16,7 @@ from ..ops.state import LENGTH, Bounds, Chunk, Spec, State
 from ..policies import Policy
 from ..schedule import Schedule
 from ..storage import Held
-from . import operators
+from . import dispatch, operators
 from .record import Record
 
 
@@ -33,14 +33,13 @@ class LatentLayer(KVLayer):
             raise CacheError(f'A latent cache has the formats "exact" and "fp8", not {format.name!r}.')
         if policy is not None or layout._shape.window:
             raise CacheError("A latent cache keeps every token: it takes no policy and no window.")
-        if self._backend == "numba":
-            operators.choose(self._backend, torch.device("cpu"))
+        dispatch.require_backend(self._backend)
         super()._configure(format, layout, None)
         self._stored_as = Format(format.name, sinks=0, recent=0)
 
     @property
     def backend(self) -> str | None:
-        return self._backend if self._held is None else operators.choose(self._backend, self._held.device)
+        return self._backend if self._held is None else dispatch.choose(self._backend, self._held.device)
 
     def _spec(self, heads: int, key_dim: int, value_dim: int) -> Spec:
         return super()._spec(heads, key_dim, value_dim)._replace(calibrated=False)
@@ -74,22 +73,39 @@ class LatentLayer(KVLayer):
         if not keep or softcap is not None or sink_logits is not None:
             raise CacheError("A latent layer attends only for its model. Load the file with kvfold.load(path, model).")
         k, v, valid, held = self._accept(k, v, valid)
+        spec, record = held.spec, _record(held.spec)
+        q = checks.heads_first("q", q, 2)
+        # Under autocast, queries may differ from the latents in dtype.
+        absorbed = held._replace(spec=spec._replace(k=spec.k._replace(dim=record.width)), dtype=q.dtype)
+        checks.queries(q, absorbed, k.shape[2])
         scale = checks.softmax(q, scale, None, None).scale
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             assert chunk.q is not None
             self._reserve(held, chunk)
             self._store(held, chunk)
-            state, spec, longest = self._state, held.spec, max(self._bounds().longest, 1)
-            cache, table = _pages(state, spec)[:, :longest], None
-            if state.paging is not None:
-                cache, table = _pages(state, spec), state.paging.table[:, 1 : 1 - -longest // spec.page]
+            state = self._state
+            cache, table = self._live_pages(state, spec)
             counts = None if chunk.counts is None else chunk.counts.int()
             out, _ = operators.decode(
-                chunk.q.transpose(1, 2), cache, _record(spec), table, state.lengths[:, 0], scale,
+                chunk.q.transpose(1, 2), cache, record, table, state.lengths[:, 0], scale,
                 counts=counts, backend=self._backend,
             )  # fmt: skip
         return padding.spread(out.transpose(1, 2), valid)
+
+    def _live_pages(self, state: State, spec: Spec) -> tuple[Tensor, Tensor | None]:
+        """The cache and its block table, cut to the longest row: the reference decodes all that it is given."""
+        pages, longest = _pages(state, spec), max(self._bounds().longest, 1)
+        if state.paging is not None:
+            return pages, state.paging.table[:, 1 : 1 - -longest // spec.page]
+        # Cut rows are unevenly spaced pages, and a kernel would be compiled for each of their sizes.
+        return pages if self.backend == "triton" else pages[:, :longest], None
+
+    def _update(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        keys, values, mask = super()._update(k, v, valid)
+        if not values.shape[3]:  # views of an exact layer's slots, which are whole records
+            keys, values = keys[..., : k.shape[3]], keys[..., k.shape[3] :]
+        return keys, values, mask
 
 
 class _Records(NamedTuple):

@@ -3,21 +3,14 @@
 A cache is [pages, page_size, record.nbytes] of uint8, or [pages, page_size, record.width] of a float dtype.
 """
 
-from collections.abc import Callable
-from functools import cache as cached
-from importlib import import_module
-from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import ops
-from ..errors import CacheError
-from ..gradients import without_backward
+from ..gradients import tracked, without_backward
+from .dispatch import operator, run
 from .record import Record, Selection, empty_pages, fields, separate_fields
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def store(
@@ -72,38 +65,9 @@ def decode_sparse(
 
 
 def _tied(results: tuple[Tensor, Tensor], *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-    tracked = [x for x in inputs if x is not None and x.requires_grad]
-    if not tracked or not torch.is_grad_enabled():
-        return results
-    return without_backward(results[0], tracked), without_backward(results[1], tracked)
-
-
-@cached
-def _load(name: str) -> ModuleType:
-    return import_module(f"{__package__}.{name}")
-
-
-def choose(backend: str | None, device: torch.device) -> str:
-    """Latents have no Numba kernels: their attention is one large matrix product."""
-    if backend == "numba":
-        raise CacheError('A latent cache has the back ends "triton" and "reference", not "numba".')
-    return ops.choose(backend or ("reference" if device.type == "cpu" else None), device)
-
-
-def _run(name: str, backend: str | None, device: torch.device, *arguments: Any) -> Any:
-    with ops.running_on(device):
-        return getattr(_load(choose(backend, device)), name)(*arguments)
-
-
-def _operator(fake: Callable[..., Any], *mutated: str) -> Callable[[F], F]:
-    """Register an operator. Eager calls go round it, since its dispatch takes longer than these kernels run."""
-
-    def register(function: F) -> F:
-        operator = torch.library.custom_op(f"kvfold::mla{function.__name__}", function, mutates_args=mutated)
-        operator.register_fake(fake)
-        return cast(F, lambda *arguments: (operator if torch.compiler.is_compiling() else function)(*arguments))
-
-    return register
+    if needs_grad := tracked(*inputs):
+        return without_backward(results[0], needs_grad), without_backward(results[1], needs_grad)
+    return results
 
 
 def _sizes(record: Record) -> list[int]:
@@ -115,26 +79,26 @@ def _record(sizes: list[int]) -> Record:
     return Record(sizes[0], sizes[1], sizes[2], bool(sizes[3]))
 
 
-@_operator(lambda *_: None, "cache")
+@operator(lambda *_: None, "cache")
 def _store(
     cache: Tensor, sizes: list[int], latent: Tensor, rope: Tensor, slots: Tensor | None,
     power_of_two: bool, backend: str | None,
 ) -> None:  # fmt: skip
     record = _record(sizes)
     if len(latent):
-        _run("store", backend, cache.device, fields(cache, record), record, latent, rope, slots, power_of_two)
+        run("store", backend, cache.device, fields(cache, record), record, latent, rope, slots, power_of_two)
 
 
 def _empty_cache(sizes: list[int], x: Tensor, *_: Any) -> Tensor:
     return empty_pages(x.shape[0], x.shape[1], _record(sizes), x.device)
 
 
-@_operator(_empty_cache)
+@operator(_empty_cache)
 def _quantize(sizes: list[int], x: Tensor, power_of_two: bool, backend: str | None) -> Tensor:
     cache, record = _empty_cache(sizes, x), _record(sizes)
     latent, rope = x.flatten(0, 1).split([record.latent, record.rope], 1)
     if len(latent):
-        _run("store", backend, x.device, fields(cache, record), record, latent, rope, None, power_of_two)
+        run("store", backend, x.device, fields(cache, record), record, latent, rope, None, power_of_two)
     return cache
 
 
@@ -145,15 +109,14 @@ def _empty_halves(sizes: list[int], latent: Tensor, *_: Any) -> tuple[Tensor, Te
     return packed, rope
 
 
-@_operator(_empty_halves)
+@operator(_empty_halves)
 def _quantize_separate(
     sizes: list[int], latent: Tensor, rope: Tensor, power_of_two: bool, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     halves, record = _empty_halves(sizes, latent), _record(sizes)
     if len(latent):
-        _run(
-            "store", backend, latent.device, separate_fields(*halves, record), record, latent, rope, None, power_of_two
-        )
+        pool = separate_fields(*halves, record)
+        run("store", backend, latent.device, pool, record, latent, rope, None, power_of_two)
     return halves
 
 
@@ -163,12 +126,12 @@ def _empty_tokens(cache: Tensor, sizes: list[int], slots: Tensor | None, *_: Any
     return cache.new_empty((tokens, _record(sizes).width), dtype=dtype)
 
 
-@_operator(_empty_tokens)
+@operator(_empty_tokens)
 def _dequantize(cache: Tensor, sizes: list[int], slots: Tensor | None, backend: str | None) -> Tensor:
     if not cache.numel() or (slots is not None and not len(slots)):
         return _empty_tokens(cache, sizes, slots).zero_()
     record = _record(sizes)
-    x: Tensor = _run("dequantize", backend, cache.device, fields(cache, record), record, slots)
+    x: Tensor = run("dequantize", backend, cache.device, fields(cache, record), record, slots)
     return x
 
 
@@ -178,7 +141,7 @@ def _empty_results(q: Tensor, cache: object, sizes: list[int], *_: Any) -> tuple
     return out, q.new_empty((batch, heads, tokens), dtype=torch.float32)
 
 
-@_operator(_empty_results)
+@operator(_empty_results)
 def _decode(
     q: Tensor, cache: Tensor, sizes: list[int], block_table: Tensor | None, lengths: Tensor, scale: float,
     causal: bool, counts: Tensor | None, backend: str | None,
@@ -187,7 +150,7 @@ def _decode(
     return _attend(q, sizes, [selection], scale, None, backend)
 
 
-@_operator(_empty_results)
+@operator(_empty_results)
 def _decode_sparse(
     q: Tensor, caches: list[Tensor], sizes: list[int], indices: list[Tensor], lengths: list[Tensor | None],
     scale: float, sink_logits: Tensor | None, backend: str | None,
@@ -204,5 +167,5 @@ def _attend(
     if not selections or not q.numel():
         out, lse = _empty_results(q, None, sizes)
         return out.zero_(), lse.fill_(torch.inf)
-    results: tuple[Tensor, Tensor] = _run("attend", backend, q.device, q, _record(sizes), selections, scale, sinks)
+    results: tuple[Tensor, Tensor] = run("attend", backend, q.device, q, _record(sizes), selections, scale, sinks)
     return results

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from . import checks, operators
+from .dispatch import require_backend
 from .record import V3, V4
 
 
@@ -13,7 +14,7 @@ def quantize(x: Tensor, power_of_two: bool = False, *, backend: str | None = Non
     With `power_of_two`, scales are rounded up to powers of two, and [pages, page_size, 1, 512] is accepted too. It
     gives DeepSeek-V4's [pages, page_size, 1, 584].
     """
-    checks.backend(backend)
+    require_backend(backend)
     checks.tensor("x", x, checks.BF16)
     checks.width("x", x, V3.width, V4.width)
     record = V3 if x.shape[-1] == V3.width else V4
@@ -29,7 +30,7 @@ def quantize_separate(
 
     Joined, the two are the records. The inputs may have a middle axis of 1.
     """
-    checks.backend(backend)
+    require_backend(backend)
     halves = []
     for name, x, width in (("nope", nope, V3.latent), ("rope", rope, V3.rope)):
         checks.tensor(name, x, checks.BF16, nope)
@@ -46,7 +47,7 @@ def store(records: Tensor, x: Tensor, slots: Tensor, power_of_two: bool = False,
     Slots count across pages. One outside the pool, such as -1, writes nothing; the others must be distinct. `slots`
     may have any shape, which `x` then shares, and `x` may have a head axis of 1.
     """
-    checks.backend(backend)
+    require_backend(backend)
     cache, record = checks.pool("records", records)
     checks.tensor("x", x, checks.BF16, records)
     checks.width("x", x, record.width)
@@ -65,7 +66,7 @@ def dequantize(records: Tensor, slots: Tensor | None = None, *, backend: str | N
     With `slots` [tokens], only those are read, as [tokens, 1, width]; without the 1 if the pool has no head axis.
     Slots may repeat, and one outside the pool, such as -1, gives zeros.
     """
-    checks.backend(backend)
+    require_backend(backend)
     shape: tuple[int, ...]
     if slots is None:
         cache, record = checks.records("records", records)
