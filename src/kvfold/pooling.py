@@ -16,7 +16,8 @@ class Pooling(Storage):
     def _claim_pages(self, held: Held, tokens: int, added: list[int], is_step: bool) -> None:
         """After `require_pages`, which gives `added`."""
         assert self._pages is not None
-        self._pages.claim(self._tensors["table"], held.spec, self._spans(self._pages, tokens, added, is_step))
+        if spans := self._spans(self._pages, tokens, added, is_step):
+            self._pages.claim(self._tensors["table"], held.spec, spans)
         self._pages.coming = added
 
     def _spans(self, pages: Pages, tokens: int, added: list[int], is_step: bool) -> dict[int, Span]:
@@ -73,7 +74,7 @@ def require_pages(
         return []
 
     def wanted(added: list[int]) -> Counter[Pool]:
-        pages = Counter[Pool]()
+        pages: Counter[Pool] = Counter()
         for layer, pool in paged:
             pages[pool] += layer._pages_wanted(tokens, added, layer._is_step(tokens) if is_step is None else is_step)
         return pages
