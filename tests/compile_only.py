@@ -26,6 +26,7 @@ def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = lambda self, *args, warmup, **options: compiled.append(run(self, *args, warmup=True, **options))
     ops.choose = lambda requested, device: "triton"
+    ops.load("triton").plans.can_overlap = lambda device: capability >= 90
     return compiled
 
 

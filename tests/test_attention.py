@@ -179,7 +179,9 @@ def test_empty_splits_give_no_nan(backend, monkeypatch):
     if backend == "triton":
         from kvfold.ops.triton import plans
 
-        monkeypatch.setattr(plans, "plan_step", lambda *args: (plans.StepPlan(8, 64, 64, 4, 1), 16))
+        monkeypatch.setattr(
+            plans, "plan_step", lambda *args: (plans.StepPlan(8, 64, 4, 1, scan=2), 16, plans.MergePlan(8, 1))
+        )
     layer._backend = backend
     out = layer.attend(q[:, :, :1])
     assert not out[0].any()

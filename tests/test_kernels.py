@@ -59,6 +59,21 @@ def test_kernels_match_their_twins_and_the_oracle(kernels, format, layout, dtype
     assert layer.backend == kernels
 
 
+@pytest.mark.parametrize(("programs", "scan"), [(1, 8), (3, 2), (7, 8), (40, 4)])
+def test_programs_share_rows_of_any_lengths(programs, scan, monkeypatch):
+    """Stretches cross rows and cut the exact tokens, and the merge takes a long row's parts in several turns."""
+    pytest.importorskip("triton")
+    from kvfold.ops.triton import plans
+
+    lengths = torch.tensor([[0], [150], [9], [37], [70]], device=DEVICE)
+    layer = KVLayer(Format("int8", recent=16), Static(151), backend="reference")
+    layer.append(*tokens(150, 5, (2, 1), 16, dtype=F16)[1:], torch.arange(150, device=DEVICE) < lengths)
+    plan = plans.StepPlan(2, 32, 1, 2, scan=scan, unmasked=True)
+    monkeypatch.setattr(plans, "plan_step", lambda *args: (plan, programs, plans.MergePlan(2, 1)))
+    layer._backend = "triton"
+    check_write(layer, *tokens(1, 5, (2, 1), 16, dtype=F16), lengths != 37)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_both_back_ends_write_the_same_bytes(kernels, format):
     """With an odd head size there is no rotation, and with few tokens no statistics, to round differently."""
@@ -91,6 +106,17 @@ def test_half_precision_products_follow_the_size_of_the_inputs(kernels, size):
     layer.append(k * size, v * size)
     q = q[:, :, -1:] / size
     assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 2**-7  # the interpreter truncates to bf16
+
+
+def test_a_query_is_not_disturbed_by_the_others_of_its_tile(kernels):
+    q, k, v = tokens(150, heads=(4, 1), dtype=BF16)
+    layer = KVLayer("int4", backend=kernels)
+    layer.append(k, v)
+    q = q[:, :, -1:].clone()
+    wanted = twin_of(layer).attend(q)[:, 0]
+    q[:, 1] *= 1e5
+    q[:, 2], q[:, 3] = torch.inf, torch.nan
+    assert relative_error(layer.attend(q)[:, 0], wanted) < 2**-7
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")

@@ -1,6 +1,7 @@
 """Decode attention of one layer: 32 query and 8 KV heads of size 128, bf16.
 
-`attend_us` is attention alone, as the peer does it; `step_us` also packs and stores the new token.
+`attend_us` is attention alone, as the peers do it; `step_us` also packs and stores the new token. `peer` is the
+fastest bf16 kernel of SDPA and, where it is installed, FlashInfer. `fp8_peer` is FlashInfer's fastest on fp8.
 """
 
 import functools
@@ -8,27 +9,26 @@ from collections.abc import Iterator
 
 import torch
 
-from ..layer import KVLayer
-from ..layouts import Static
-from .peers import best_sdpa, random_tokens
+from . import flashinfer
+from .peers import best_sdpa, copies_of, filled, random_tokens
 from .timing import CALLS, TOLERANCE, Row, microseconds, require_close
 
-SHAPES = ((16, 32768), (64, 4096), (8, 32768), (1, 131072), (1, 512))
+SHAPES = ((16, 32768), (64, 4096), (8, 32768), (1, 131072), (1, 32768), (8, 4096), (32, 1024), (1, 512))
 SMALL = ((1, 2048),)
 FORMATS = ("exact", "fp8", "int8", "k8v4", "int4", "k4v2")
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for batch, tokens in SMALL if small else SHAPES:
-        # Timing goes round several copies, so that the GPU's L2 cache does not hold the next one.
-        copies = 1 if small else min(max(2**19 // (batch * tokens), 1), 256)
         q, new_k, new_v = random_tokens(batch, 1, device)
-        pairs = [random_tokens(batch, tokens, device, with_queries=False) for _ in range(copies)]
-        peer, peer_us, wanted = best_sdpa(q, pairs)
+        pairs = [random_tokens(batch, tokens, device, False) for _ in range(copies_of(batch * tokens, small))]
+        sdpa, sdpa_us, wanted = best_sdpa(q, pairs)
+        bf16 = {sdpa: sdpa_us} | flashinfer.times(q, pairs, wanted, "exact")
+        fp8 = flashinfer.times(q, pairs, wanted, "fp8")
+        peer, fp8_peer = min(bf16, key=bf16.__getitem__), min(fp8, key=fp8.__getitem__, default="")
+        peer_us = bf16[peer]
         for format in FORMATS:
-            layers = [KVLayer(format, Static(tokens + CALLS)) for _ in pairs]
-            for layer, (k, v) in zip(layers, pairs, strict=True):
-                layer.append(k, v)
+            layers = filled(format, tokens + CALLS, pairs)
             error = require_close(format, layers[0].attend(q), wanted, TOLERANCE[format])
             attend_us = microseconds([functools.partial(layer.attend, q) for layer in layers], device)
             step_us = microseconds([functools.partial(layer, q, new_k, new_v) for layer in layers], device)
@@ -41,6 +41,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
                 "peer": peer,
                 "peer_us": peer_us,
                 "speedup": peer_us / attend_us,
+                "fp8_peer": fp8_peer,
+                "fp8_peer_us": fp8.get(fp8_peer),
                 "GB/s": layers[0].nbytes / attend_us / 1e3,
                 "error": error,
             }

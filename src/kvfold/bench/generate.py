@@ -1,8 +1,9 @@
 """`kvfold.generate` beside `generate()` with `DynamicCache`, on a Llama with random bf16 weights.
 
-Prefill is the time to the first token. Tokens a second cover all the rest, graph captures included. Every
-cache is made to follow the same tokens. `error` compares the last logits with those of stock attention over
-the same stored values: random weights amplify any rounding, so the stock run itself would show little.
+Prefill is the time to the first token; beyond 32K tokens in all, caches are filled with random tensors instead. Tokens
+a second cover all the rest, graph captures included. Every cache is made to follow the same tokens. `error` compares
+a row's last logits with those of stock attention over the same stored values: random weights amplify any rounding, so
+the stock run itself would show little.
 """
 
 import functools
@@ -15,10 +16,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import for_model, generate
-from .models import random_llama, without_cudnn
+from .models import fill, nbytes, random_llama, without_cudnn
 from .timing import Row, now, require_close
 
-SHAPES = ((1, 1024), (1, 131072), (4, 32768))
+SHAPES = ((1, 1024), (1, 32768), (1, 131072), (4, 32768), (8, 32768))
+LONGEST_PREFILL = 32768
 SMALL = ((1, 256),)
 CACHES = ("DynamicCache", "exact", "int4")
 # bf16 rounding through 32 random layers gives a few hundredths, and unrelated logits would give 1.4.
@@ -38,7 +40,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for batch, tokens in SMALL if small else SHAPES:
         ids = torch.randint(1, model.config.vocab_size, (batch, tokens + steps + 1), device=device)
         for name in CACHES:
-            _run(model, name, ids[:, : 128 + 5], 128)  # compiles the kernels
+            _run(model, name, ids[:, : 200 + 5], 200)  # compiles the kernels
         # A short prefill is noisy, so the caches take turns at it many times.
         turns = range(20 if tokens <= 4096 and not small else 0)
         prefills = [{name: _run(model, name, ids[:, : tokens + 1], tokens).prefill for name in CACHES} for _ in turns]
@@ -48,15 +50,15 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
             results[name] = result._replace(
                 prefill=statistics.median([result.prefill, *(turn[name] for turn in prefills)])
             )
-            stock, ours = results["DynamicCache"], results[name]
+            stock, ours, is_real = results["DynamicCache"], results[name], batch * tokens <= LONGEST_PREFILL
             yield {
                 "shape": f"{batch} x {tokens}",
                 "cache": name,
                 "back_end": ours.back_end,
                 "tokens/s": batch * steps / ours.decode,
                 "speedup": stock.decode / ours.decode,
-                "prefill_s": ours.prefill,
-                "prefill_ratio": ours.prefill / stock.prefill,
+                "prefill_s": ours.prefill if is_real else None,
+                "prefill_ratio": ours.prefill / stock.prefill if is_real else None,
                 "cache_GB": ours.nbytes / 1e9,
                 "error": ours.error,
             }
@@ -66,6 +68,8 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int, is_checked: bool = Fal
     is_stock = name == "DynamicCache"
     model.set_attn_implementation("sdpa")
     cache: Any = DynamicCache(config=model.config) if is_stock else for_model(model, name)
+    if len(ids) * prompt > LONGEST_PREFILL:
+        fill(model, cache, len(ids), prompt - 1)
     method: Callable[..., Any] = model.generate if is_stock else functools.partial(generate, model)
     first: list[float] = []
     last: list[Tensor] = []
@@ -88,14 +92,14 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int, is_checked: bool = Fal
         )
     decode = now(ids.device) - first[0]
     if is_stock:
-        return Run(first[0] - start, decode, 0.0, sum(x.keys.nbytes + x.values.nbytes for x in cache.layers), "sdpa")
-    error = require_close(name, last[0], _last_step(model, cache, ids), TOLERANCE) if is_checked else 0.0
+        return Run(first[0] - start, decode, 0.0, nbytes(cache), "sdpa")
+    error = require_close(name, last[0][:1], _last_step(model, cache, ids), TOLERANCE) if is_checked else 0.0
     return Run(first[0] - start, decode, error, cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))
 
 
 def _last_step(model: Any, cache: Any, ids: Tensor) -> Tensor:
     stock = DynamicCache()
     for index, (keys, values) in enumerate(cache):
-        stock.update(keys[:, :, :-1], values[:, :, :-1], index)
+        stock.update(keys[:1, :, :-1], values[:1, :, :-1], index)
     with without_cudnn():
-        return model(ids[:, -2:-1], past_key_values=stock).logits[:, -1]  # type: ignore[no-any-return]
+        return model(ids[:1, -2:-1], past_key_values=stock).logits[:, -1]  # type: ignore[no-any-return]

@@ -4,8 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 _8B = {
     "hidden_size": 4096,
@@ -30,13 +31,37 @@ def random_llama(device: torch.device, small: bool) -> Any:
         **(_SMALL if small else _8B),
         num_key_value_heads=8,
         head_dim=128,
-        max_position_embeddings=2**18,
+        max_position_embeddings=2**20,
         rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
         eos_token_id=None,
         pad_token_id=0,
     )
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def fill(model: Any, cache: Any, batch: int, tokens: int) -> Any:
+    """Give a stock cache or kvfold's random keys and values, in far less time than a prompt would take."""
+    config, is_stock = model.config, type(cache) is DynamicCache
+
+    def random(heads: int) -> Tensor:
+        return torch.randn(batch, heads, tokens, config.head_dim, dtype=model.dtype, device=model.device)
+
+    for index in range(config.num_hidden_layers):
+        k, v = random(config.num_key_value_heads), random(config.num_key_value_heads)
+        if is_stock:
+            cache.update(k, v, index)
+        else:
+            cache._core[index].append(k, v, q=None if cache.policy is None else random(config.num_attention_heads))
+    if not is_stock:
+        cache._columns.move(tokens)
+    return cache
+
+
+def nbytes(cache: Any) -> int:
+    if type(cache) is DynamicCache:
+        return sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+    return int(cache.nbytes)
 
 
 def without_cudnn() -> Any:

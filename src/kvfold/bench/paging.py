@@ -12,7 +12,7 @@ import torch
 
 from ..layer import KVLayer
 from ..layouts import Paged, Pool, Static
-from .peers import random_tokens
+from .peers import copies_of, random_tokens
 from .timing import Row, microseconds, require_close
 
 SHAPES = ((16, 32768), (64, 4096), (1, 131072))
@@ -22,8 +22,7 @@ FORKS = 16
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for batch, tokens in ((1, 256),) if small else SHAPES:
-        # Timing goes round several copies, so that the GPU's L2 cache does not hold the next one.
-        copies = 1 if small else max(2**19 // (batch * tokens), 1)
+        copies = copies_of(batch * tokens, small)
         q, (k, v) = random_tokens(batch, 1, device)[0], random_tokens(batch, tokens, device, with_queries=False)
         for format in FORMATS:
             pool = Pool(copies * batch * tokens // 64)

@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from ..layer import KVLayer
+from ..layouts import Static
 from .timing import microseconds
 
-QUERY_HEADS, KV_HEADS, DIM = 32, 8, 128
+KV_HEADS, GROUP, DIM = 8, 4, 128
 _BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -21,9 +23,24 @@ _BACKENDS = {
 }
 
 
-def random_tokens(batch: int, tokens: int, device: torch.device, with_queries: bool = True) -> list[Tensor]:
-    heads = [QUERY_HEADS] * with_queries + [KV_HEADS] * 2
-    return [torch.randn(batch, count, tokens, DIM, dtype=torch.bfloat16, device=device) for count in heads]
+def random_tokens(
+    batch: int, tokens: int, device: torch.device, with_queries: bool = True, group: int = GROUP, dim: int = DIM
+) -> list[Tensor]:
+    heads = [KV_HEADS * group] * with_queries + [KV_HEADS] * 2
+    return [torch.randn(batch, count, tokens, dim, dtype=torch.bfloat16, device=device) for count in heads]
+
+
+def copies_of(tokens: int, small: bool) -> int:
+    """Timing goes round this many copies of a cache, so that the GPU's L2 cache does not hold the next one."""
+    return 1 if small else min(max(2**19 // tokens, 1), 128)
+
+
+def filled(format: str, capacity: int, pairs: Sequence[Sequence[Tensor]], valid: Tensor | None = None) -> list[KVLayer]:
+    """A static layer for each pair of keys and values."""
+    layers = [KVLayer(format, Static(capacity)) for _ in pairs]
+    for layer, (k, v) in zip(layers, pairs, strict=True):
+        layer.append(k, v, valid)
+    return layers
 
 
 def best_sdpa(q: Tensor, pairs: Sequence[Sequence[Tensor]]) -> tuple[str, float, Tensor]:
@@ -31,7 +48,7 @@ def best_sdpa(q: Tensor, pairs: Sequence[Sequence[Tensor]]) -> tuple[str, float,
     tokens, held = q.shape[2], pairs[0][0].shape[2]
 
     def folded(k: Tensor, v: Tensor) -> Tensor:
-        return sdpa(q.view(len(q), KV_HEADS, -1, DIM), k, v).reshape(q.shape)
+        return sdpa(q.view(len(q), KV_HEADS, -1, q.shape[3]), k, v).reshape(q.shape)
 
     masking: dict[str, Any] = {}
     if tokens > 1:

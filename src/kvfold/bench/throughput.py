@@ -16,7 +16,7 @@ from transformers import DynamicCache
 
 from ..hf import for_model, generate
 from ..policies import RKV, Auto, Policy
-from .models import random_llama, without_cudnn
+from .models import fill, nbytes, random_llama, without_cudnn
 from .timing import Row, now, require_close
 
 # A step's activations and logits, and one layer's decoded keys while it evicts.
@@ -41,7 +41,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         batch = 2 if device.type != "cuda" or small else int(_room(device, make) * share)
         while True:
             try:
-                times, error, nbytes = _run(model, make(), batch, seen, steps)
+                times, error, size = _run(model, make(), batch, seen, steps)
                 break
             except torch.OutOfMemoryError:
                 batch -= max(batch // 32, 1)
@@ -51,7 +51,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         yield {
             "cache": format if policy is None else f"{format}, {type(policy).__name__}({policy.budget})",
             "batch": batch,
-            "cache_GB": nbytes / 1e9,
+            "cache_GB": size / 1e9,
             "step_ms": usual * 1e3,
             "tokens/s": speed,
             "speedup": None if policy is None else speed / best,
@@ -62,32 +62,14 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 
 def _filled(model: Any, format: str, policy: Policy | None, seen: int) -> Any:
     """One row."""
-    config = model.config
     model.set_attn_implementation("sdpa")
-    cache: Any = DynamicCache(config=config) if policy is None else for_model(model, format, policy)
-    for index in range(config.num_hidden_layers):
-        q, k, v = (
-            torch.randn(1, heads, seen, config.head_dim, dtype=model.dtype, device=model.device)
-            for heads in (config.num_attention_heads, *[config.num_key_value_heads] * 2)
-        )
-        if policy is None:
-            cache.update(k, v, index)
-        else:
-            cache._core[index].append(k, v, q=q)
-    if policy is not None:
-        cache._columns.move(seen)
-    return cache
-
-
-def _nbytes(cache: Any) -> int:
-    if type(cache) is DynamicCache:
-        return sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
-    return int(cache.nbytes)
+    cache = DynamicCache(config=model.config) if policy is None else for_model(model, format, policy)
+    return fill(model, cache, 1, seen)
 
 
 def _room(device: torch.device, make: Callable[[], Any]) -> int:
     """The rows that free memory could hold. Running out lowers it from there."""
-    row = _nbytes(make())
+    row = nbytes(make())
     torch.cuda.empty_cache()
     return int((torch.cuda.mem_get_info(device)[0] - 1e9) / (row * 1.03 + SCRATCH_PER_ROW))
 
@@ -109,12 +91,12 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
     with without_cudnn():
         options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
         ids = method(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
-        times, nbytes = [b - a for a, b in itertools.pairwise(clock)], _nbytes(cache)
+        times, size = [b - a for a, b in itertools.pairwise(clock)], nbytes(cache)
         if is_stock:
-            return times, None, nbytes
+            return times, None, size
         cache.reorder([0])
         stock = DynamicCache()
         for index, layer in enumerate(cache._core):
             stock.update(*(x[:, :, :-1] for x in layer.read()[:2]), index)
         wanted = model(ids[:1, -2:-1], past_key_values=stock, position_ids=ids.new_tensor([[seen + steps]])).logits
-    return times, require_close("eviction", last[0], wanted[:, -1], TOLERANCE), nbytes
+    return times, require_close("eviction", last[0], wanted[:, -1], TOLERANCE), size

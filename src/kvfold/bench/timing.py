@@ -40,12 +40,14 @@ def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) ->
     if device.type != "cuda":
         return seconds(run, device) / len(steps) * 1e6
     run()
-    graph = torch.cuda.CUDAGraph()
+    # A graph holds several steps, as a model's does, or the pause between replays would be timed with each.
+    rounds, graph = 4 if len(steps) < 16 else 1, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run()
+        for _ in range(rounds):
+            run()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
     for event in events:
-        for _ in range(4):
+        for _ in range(4 // rounds):
             graph.replay()
         event.record()
     torch.cuda.synchronize(device)

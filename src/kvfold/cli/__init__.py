@@ -60,9 +60,14 @@ Budget = Annotated[
 
 class Suite(enum.StrEnum):
     attention = "attention"
+    lengths = "lengths"
+    drafts = "drafts"
+    heads = "heads"
     writes = "writes"
     memory = "memory"
     generate = "generate"
+    startup = "startup"
+    million = "million"
     load = "load"
     mla = "mla"
     paging = "paging"
@@ -74,8 +79,8 @@ class Suite(enum.StrEnum):
     endless = "endless"
 
 
-# These download a model, and most take many minutes on a CPU.
-SLOW = (Suite.cpu, Suite.quality, Suite.eviction, Suite.endless)
+# These start new processes or download a model, and most take many minutes on a CPU.
+SLOW = (Suite.startup, Suite.cpu, Suite.quality, Suite.eviction, Suite.endless)
 
 
 @app.command()
@@ -171,7 +176,7 @@ def plan(
 @app.command()
 def bench(
     suites: Annotated[
-        list[Suite] | None, typer.Argument(show_default="all but cpu, quality, eviction and endless")
+        list[Suite] | None, typer.Argument(show_default="all but startup, cpu, quality, eviction and endless")
     ] = None,
     json: Json = False,
     small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,

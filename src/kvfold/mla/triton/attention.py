@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...ops.triton.common import LOG2E, T, count_of
+from ...ops.triton.plans import processors
 from ..record import Record, Selection
 from . import plans
 from .coded import attend_coded
@@ -25,7 +26,7 @@ def attend(
     groups, queries = (batch * tokens, heads) if selections[0].is_sparse else (batch, tokens * heads)
     plan = plans.plan_attention(record, selections[0].pool.scales is not None, queries, q.dtype, q.device)
     programs = groups * -(-queries // plan.rows)
-    most = max(plans.processors(q.device) * plan.resident // programs, 1)
+    most = max(processors(q.device) * plan.resident // programs, 1)
     splits = [min(most, -(-x.capacity // plan.block)) for x in selections]
     total = sum(splits)
 

@@ -1,6 +1,6 @@
 """A stretch of attention for few queries, straight on the codes: decoding them would take longer than reading them.
 
-As in `ops.triton.split`, scales multiply the logits and the weights, and codes are read as 16-bit words, whose low
+As in `ops.triton.slots`, scales multiply the logits and the weights, and codes are read as 16-bit words, whose low
 and high bytes form two planes. Words can be transposed on their way out of shared memory; bytes cannot.
 """
 
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ...ops.triton.common import LOWEST, T, padded, product
-from ...ops.triton.split import PEAK
+from ...ops.triton.online import PEAK
 from .pool import from_fp8, has_fp8, load_rope, rounded, starts
 from .stretch import look_up, masked, slots_of
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...ops.triton.common import LOWEST, T, padded, product
-from ...ops.triton.split import _weigh
+from ...ops.triton.online import weigh
 from .pool import decode, load_latent, load_rope, prefetch, rounded, within
 from .stretch import look_up, masked, slots_of
 
@@ -60,7 +60,7 @@ def attend_decoded(
             if PLAN.warps > 4:  # noqa: SIM102
                 if key < 0:
                     logits *= scale
-        weights, decay, top, mass = _weigh(masked(tl.trans(logits) * scale, live, stretch, key, MODE), top, mass)
+        weights, decay, top, mass = weigh(masked(tl.trans(logits) * scale, live, stretch, key, MODE), top, mass)
         weights = tl.trans(rounded(weights, dtype))
         updated: T = ()
         for tile in tl.static_range(len(sums)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...ops.triton.common import INTERPRETED
-from ...ops.triton.plans import _is_hopper
+from ...ops.triton.plans import is_hopper
 from ..record import Record
 
 
@@ -35,15 +35,10 @@ def plan_attention(record: Record, is_packed: bool, queries: int, dtype: torch.d
     """The plan for `queries` queries that share their keys."""
     if dtype == torch.float32:
         return Plan(16, 16, 4, 1, 2)
-    if not _is_hopper(device):
+    if not is_hopper(device):
         return Plan(16, 32, 4, 2, 2)
     if queries > 32:  # warpgroup products need 64 rows
         return WIDE if is_packed else Plan(64, 64, 8, 2, 1)
     if is_packed and not record.planar and record.tile == 128 and record.latent % 128 == 0:
         return CODED
     return Plan(16, 32, 4, 3, 2)
-
-
-@cache
-def processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4

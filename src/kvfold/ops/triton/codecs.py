@@ -37,9 +37,9 @@ def plane_unit(kind: int, bits: int, plane: int) -> float:
 def _plane_ptx(kind: int, bits: int, plane: int) -> str:
     """`plane_of` for two words in one register. LLVM would handle the halves apart."""
     if kind == FP8.value:
-        top = "mov.b32 t, $1;" if plane else "shl.b32 t, $1, 8;"
-        body = "shr.u32 u, t, 1; and.b32 u, u, 0x3f803f80; lop3.b32 $0, u, t, 0x80008000, 0xf8;"
-        return "{ .reg .b32 t, u; " + top + body + " }"
+        # Widening a byte with its sign and shifting it puts the sign, exponent and mantissa where fp16 has them.
+        widen = f"prmt.b32 t, $1, 0, {0xB391 if plane else 0xA280};"
+        return "{ .reg .b32 t; " + widen + " shl.b32 t, t, 7; and.b32 $0, t, 0xbf80bf80; }"
     if bits == 8:
         return f"prmt.b32 $0, $1, 0, {0x4341 if plane else 0x4240};"
     mask = ((1 << bits) - 1 << plane * bits % 8) * 0x10001
@@ -100,20 +100,23 @@ def load_scales(side: T, first: T, offsets: T, mask: T, KIND: tl.constexpr) -> T
 
 
 @triton.jit
-def decode(side: T, records: T, mask: T, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr) -> T:
-    """fp32 [tokens, padded dim], zero past the last channel."""
-    words = load_words(side, 0, records, mask, KIND, BITS, DIM, False)
-    if KIND == EXACT:
-        return words.to(tl.float32)
-    else:
-        planes: tl.constexpr = planes_of(BITS)
-        codes = tl.zeros((words.shape[0], words.shape[1], planes), tl.float32)
-        for plane in tl.static_range(planes):
-            x = plane_of(words, plane, KIND, BITS, False).to(tl.float32) * plane_unit(KIND, BITS, plane)
-            codes = tl.where(tl.arange(0, planes)[None, None, :] == plane, x[:, :, None], codes)
-        scale, offset = load_scales(side, 0, records, mask, KIND)
-        x = tl.reshape(codes, (words.shape[0], words.shape[1] * planes)) * scale[:, None] + offset[:, None]
-        return tl.where(tl.arange(0, x.shape[1])[None, :] < DIM, x, 0.0)
+def prefetch_records(
+    side: T, first: T, count: T, STEP: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Start up to BLOCK of `count` packed records, STEP apart, on their way to the L2 cache, a line at a time."""
+    if not INTERPRETED:
+        words: tl.constexpr = words_of(DIM, BITS)
+        index = tl.arange(0, BLOCK * padded(words) // 64) * 64
+        offsets = tl.minimum(index // words, count - 1) * (STEP * words) + index % words
+        _prefetch(side.codes.to(tl.pointer_type(tl.int16)) + first * words + offsets)
+        records = tl.minimum(tl.arange(0, BLOCK // 8) * 9, count - 1) * STEP
+        _prefetch(side.scales.to(tl.pointer_type(tl.int32)) + first + records)
+
+
+@triton.jit
+def _prefetch(pointers: T) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

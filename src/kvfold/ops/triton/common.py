@@ -42,6 +42,19 @@ def padded(dim: int, least: int = 16) -> int:
 
 
 @triton.jit
+def wait_for_previous(OVERLAPS: tl.constexpr) -> None:
+    """A launch that overlaps may begin before the one before it has ended. After this, that one's writes show."""
+    if OVERLAPS:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def let_next_start(OVERLAPS: tl.constexpr) -> None:
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def load_vectors(x: T, row: T, heads: T, tokens: T, mask: T, DIM: tl.constexpr, WIDTH: tl.constexpr) -> T:
     """[len(tokens), WIDTH] from a `Strided`; `heads` is one head, or one for each token."""
     channels = tl.arange(0, WIDTH)[None, :]

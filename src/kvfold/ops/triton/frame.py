@@ -38,9 +38,8 @@ def rotate(x: T, BLOCK: tl.constexpr) -> T:
     for stage in tl.static_range(8):
         if (1 << stage) < BLOCK:
             pairs = tl.reshape(x, (rows * width >> (stage + 1), 2, 1 << stage))
-            total = tl.sum(pairs, 1, keep_dims=True)
-            is_second = tl.arange(0, 2)[None, :, None] == 1
-            x = tl.reshape(tl.where(is_second, total - 2.0 * pairs, total), (rows, width))
+            twice_second = tl.arange(0, 2)[None, :, None] * 2.0
+            x = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - twice_second * pairs, (rows, width))
     return x * (BLOCK**-0.5)
 
 
@@ -52,15 +51,4 @@ def enter(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> 
             x = rotate(x / _beside(x, state, head, GAIN, SPEC), SPEC.k.block)
         else:
             x = rotate(x * _beside(x, state, head, SIGN, SPEC), SPEC.v.block)
-    return x
-
-
-@triton.jit
-def leave(x: T, state: T, head: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> T:
-    if SPEC.calibrated:
-        if IS_KEY:
-            x = rotate(x, SPEC.k.block) * _beside(x, state, head, GAIN, SPEC)
-            x += _beside(x, state, head, MEAN, SPEC)
-        else:
-            x = rotate(x, SPEC.v.block) * _beside(x, state, head, SIGN, SPEC)
     return x

@@ -5,14 +5,34 @@ from typing import NamedTuple
 
 import torch
 
-from ..state import EXACT, Spec
+from ..state import EXACT, NO_LIMIT, Spec
 from .common import INTERPRETED
+
+LONGEST_TILE = 128
 
 
 class StepPlan(NamedTuple):
     rows: int  # queries in a tile
     block: int  # slots in a tile
-    least: int  # slots in the shortest split
+    warps: int
+    stages: int
+    registers: int = 255  # of a thread, at the most
+    least: int = 1  # tiles in the shortest stretch
+    unit: int = 16  # exact tokens that count as a tile
+    scan: int = 1  # rows whose lengths are read at once
+    unmasked: bool = False  # whether a whole tile of codes may always be read
+    overlaps: bool = False  # whether the launch may begin while the one before it runs
+
+
+class MergePlan(NamedTuple):
+    parts: int  # read at once
+    warps: int
+    overlaps: bool = False
+
+
+class UnpackPlan(NamedTuple):
+    tile: int  # tokens that a program takes at once
+    channels: int  # in the stripe of the output that it writes
     warps: int
     stages: int
 
@@ -25,24 +45,33 @@ class BlockPlan(NamedTuple):
 
 
 @cache
-def plan_step(spec: Spec, dtype: torch.dtype, heads: int, queries: int, device: torch.device) -> tuple[StepPlan, int]:
-    """The plan for `heads` heads with `queries` queries each, and the most splits that a head may use."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    rows = 8 if queries <= 8 else 16
-    wide = max(spec.k.dim, spec.v.dim) > 128
-    halved = 2 if wide else 1
-    # `resident` programs for each processor fill it once, with no second, partly empty wave.
+def plan_step(
+    spec: Spec, dtype: torch.dtype, batch: int, group: int, tokens: int, holds_tile: bool, device: torch.device
+) -> tuple[StepPlan, int, MergePlan]:
+    """The plan of a step's first launch, the most programs that it may give a KV head, and the plan of its second."""
+    queries, widest, overlaps = group * tokens, max(spec.k.dim, spec.v.dim), can_overlap(device)
+    rows, is_wide = min(1 << (queries - 1).bit_length(), 16), widest > 128
     if dtype == torch.float32:
-        plan, resident = StepPlan(rows, 16, 128, 4, 1), 4
+        plan, warps = StepPlan(rows, 16, 4, 1, least=8), 8
     elif spec.k.kind == EXACT:
-        plan, resident = StepPlan(rows, (128 if _is_hopper(device) else 64) // halved, 128, 4, 3), 2
-    elif spec.k.bits == 8:
-        plan, resident = StepPlan(rows, 64 // halved, 64, 2, 3), 4
+        plan, warps = StepPlan(rows, 32 if is_wide else 64, 4, 3), 8
+    elif is_wide:
+        plan, warps = StepPlan(rows, 64, 4 if spec.k.bits == 8 else 2, 3), 8
     else:
-        plan, resident = StepPlan(rows, 64 // halved, 64, 1, 2), 8
-    if spec.page:
-        plan = plan._replace(block=min(plan.block, spec.page))
-    return plan, max(processors * resident // (heads * -(-queries // plan.rows)), 1)
+        # Eight warps keep up with memory, and leave registers for the second launch to begin. More queries need more.
+        plan, warps = StepPlan(rows, 64 if widest > 64 else LONGEST_TILE, 2, 3, 168), 8 if rows < 16 else 12
+    plan = plan._replace(
+        block=min(plan.block, spec.page or plan.block),
+        scan=1 if batch == 1 else 32 if batch <= 32 else 128,
+        unmasked=spec.k.kind != EXACT and (holds_tile or spec.page > 0),
+        overlaps=overlaps,
+    )
+    # Every program runs from the start. A second wave, with stretches as long as the first's, would double the time.
+    tile_bytes = plan.block * sum(2 * (side.words or side.dim) for side in (spec.k, spec.v))
+    resident = max(min(warps // plan.warps, _shared_memory(device) // (2 * tile_bytes + 8192)), 1)
+    most = max(processors(device) * resident // (spec.heads * -(-queries // rows)), 1)
+    is_many = most // batch <= 8 and tokens == 1
+    return plan, most, MergePlan(16, 1, overlaps) if is_many else MergePlan(64, 4, overlaps)
 
 
 @cache
@@ -52,7 +81,7 @@ def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPla
         return BlockPlan(32, 16 if widest > 128 else 32, 4, 1)
     if widest > 128:
         return BlockPlan(64, 32, 4, 2)
-    return BlockPlan(128, 64, 8, 3 if _is_hopper(device) else 2)
+    return BlockPlan(128, 64, 8, 3 if is_hopper(device) else 2)
 
 
 def plan_scores(dim: int, dtype: torch.dtype, rows: int) -> BlockPlan:
@@ -65,12 +94,40 @@ def plan_scores(dim: int, dtype: torch.dtype, rows: int) -> BlockPlan:
 
 
 def plan_copy(spec: Spec) -> tuple[int, int]:
-    """Tokens and warps of a program that packs or unpacks. Small tiles keep its straight-line code in cache."""
+    """Tokens and warps of a program that packs or copies. Small tiles keep its straight-line code in cache."""
     if INTERPRETED:  # its time goes by programs, whatever their size
         return 128, 4
     return (16, 4) if spec.k.kind == EXACT else (2, 1)
 
 
-def _is_hopper(device: torch.device) -> bool:
+@cache
+def plan_unpack(spec: Spec, dtype: torch.dtype, device: torch.device) -> tuple[UnpackPlan, int]:
+    """The plan, and the most programs: one wave, since each builds the matrix anew."""
+    if spec.k.kind == EXACT:
+        tile, warps = plan_copy(spec)
+        return UnpackPlan(tile, 256, warps, 1), NO_LIMIT
+    if INTERPRETED:  # its time goes by tiles, whatever their size
+        return UnpackPlan(128, 128, 4, 1), 8
+    # Shared memory holds a stripe of the matrix, and one of the output.
+    channels = 128 if max(spec.k.dim, spec.v.dim) <= 128 and dtype != torch.float32 else 64
+    # Five stages fetch codes two tiles ahead, and their positions two more.
+    return UnpackPlan(64, channels, 4, 5), 2 * processors(device)
+
+
+@cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def is_hopper(device: torch.device) -> bool:
     """Other plans keep within the 99 KB of shared memory that every GPU from Ampere on has."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def can_overlap(device: torch.device) -> bool:
+    """Whether the device has programmatic dependent launch."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 2**17

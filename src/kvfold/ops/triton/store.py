@@ -19,6 +19,7 @@ from .common import (
     slot_of,
     strided,
     table_row,
+    wait_for_previous,
 )
 from .frame import enter
 from .launching import launch
@@ -66,7 +67,7 @@ def store_few_kernel(
     state: T, q: T, k: T, v: T, counts: T, tokens: T, capacity: T, limit: T,
     SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    store_head(state, q, k, v, counts, tl.program_id(0), tokens, capacity, limit, SPEC, GROUP, TILE)
+    store_head(state, q, k, v, counts, tl.program_id(0), tokens, capacity, limit, SPEC, GROUP, TILE, False)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit", "stride"])
@@ -108,35 +109,40 @@ def store_many_kernel(
     tiles = tl.cdiv(tokens, TILE)
     head = tl.program_id(0) // tiles
     notes += head.to(tl.int64) * stride
-    _write(
-        state,
-        k,
-        v,
-        head,
-        tl.program_id(0) % tiles * TILE + tl.arange(0, TILE),
-        tl.load(notes),
-        tl.load(notes + 1),
-        capacity,
-        SPEC,
-    )
+    start = tl.program_id(0) % tiles * TILE
+    index = start + tl.arange(0, TILE)
+    length, count = tl.load(notes), tl.load(notes + 1)
+    _pack(state, k, v, head, index, length, count, capacity, SPEC)
+    if (length + start < SPEC.sinks) | (start + TILE > count - SPEC.recent):
+        _keep_exact(state, k, v, head, index, length, count, SPEC)
 
 
 @triton.jit
 def store_head(
     state: T, q: T, k: T, v: T, counts: T, head: T, tokens: T, capacity: T, limit: T,
-    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All that one head needs for a few tokens, in one program."""
+    """All that one head needs for a few tokens, in one program.
+
+    With OVERLAPS the step's attention may still be running. It sees nothing in the slots that these tokens take,
+    and has no use for a frame that is still open, so the packing need not wait for it.
+    """
+    if SPEC.window > 0:
+        if tokens > 1:  # a later token may take a slot that the first one sees
+            wait_for_previous(OVERLAPS)
     length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
     if SPEC.calibrated:
         if is_open:
             query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
             calibrate.settle(state, k, head, length, count, query_power, key_sum, key_squares, SPEC)
             _pack_held_keys(state, head, length, count, capacity, SPEC, TILE)
+    for start in tl.range(0, count, TILE, num_stages=1):
+        _pack(state, k, v, head, start + tl.arange(0, TILE), length, count, capacity, SPEC)
+    wait_for_previous(OVERLAPS)
     tl.debug_barrier()  # every warp has read the old length and the old exact keys
     tl.store(state.counters + head * 3, length + count)
     for start in tl.range(0, count, TILE, num_stages=1):
-        _write(state, k, v, head, start + tl.arange(0, TILE), length, count, capacity, SPEC)
+        _keep_exact(state, k, v, head, start + tl.arange(0, TILE), length, count, SPEC)
 
 
 @triton.jit
@@ -166,33 +172,45 @@ def _pack_held_keys(
 
 
 @triton.jit
-def _write(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, capacity: T, SPEC: tl.constexpr) -> None:
-    row, real = head // SPEC.heads, tokens < count
-    keys = load_vectors(k, row, head % SPEC.heads, tokens, real, SPEC.k.dim, padded(SPEC.k.dim))
-    values = load_vectors(v, row, head % SPEC.heads, tokens, real, SPEC.v.dim, padded(SPEC.v.dim))
-    _write_side(state, keys, head, length + tokens, length + count, capacity, True, SPEC)
-    _write_side(state, values, head, length + tokens, length + count, capacity, False, SPEC)
+def _pack(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, capacity: T, SPEC: tl.constexpr) -> None:
+    keys, values = _load_both(k, v, head, tokens, count, SPEC)
+    records = record_of(state, head, slot_of(length + tokens, SPEC.pinned, capacity), capacity, SPEC)
+    kept = _survives(length + tokens, length + count, SPEC.pinned, capacity)
+    _pack_side(state, keys, head, records, kept, True, SPEC)
+    _pack_side(state, values, head, records, kept, False, SPEC)
 
 
 @triton.jit
-def _write_side(
-    state: T, x: T, head: T, positions: T, end: T, capacity: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr
-) -> None:
+def _pack_side(state: T, x: T, head: T, records: T, kept: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> None:
     side = state.k if IS_KEY else state.v
     kind: tl.constexpr = SPEC.k.kind if IS_KEY else SPEC.v.kind
     bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
-    records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
-    kept = _survives(positions, end, SPEC.pinned, capacity)
     if kind == EXACT:
         channels = tl.arange(0, x.shape[1])[None, :]
         tl.store(side.codes + records[:, None] * dim + channels, x, kept[:, None] & (channels < dim))
     else:
         encode(side, records, kept, enter(x.to(tl.float32), state, head, IS_KEY, SPEC), kind, bits, dim)
-    slots: tl.constexpr = SPEC.sinks + SPEC.recent
-    if slots > 0:
-        pointers, real = exact_pointers(side, head, slot_of(positions, SPEC.sinks, slots), SPEC, dim)
-        tl.store(pointers, x, _survives(positions, end, SPEC.sinks, slots)[:, None] & real)
+
+
+@triton.jit
+def _keep_exact(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, SPEC: tl.constexpr) -> None:
+    size: tl.constexpr = SPEC.sinks + SPEC.recent
+    if size > 0:
+        keys, values = _load_both(k, v, head, tokens, count, SPEC)
+        slots = slot_of(length + tokens, SPEC.sinks, size)
+        kept = _survives(length + tokens, length + count, SPEC.sinks, size)[:, None]
+        pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
+        tl.store(pointers, keys, kept & real)
+        pointers, real = exact_pointers(state.v, head, slots, SPEC, SPEC.v.dim)
+        tl.store(pointers, values, kept & real)
+
+
+@triton.jit
+def _load_both(k: T, v: T, head: T, tokens: T, count: T, SPEC: tl.constexpr) -> T:
+    row, real = head // SPEC.heads, tokens < count
+    keys = load_vectors(k, row, head % SPEC.heads, tokens, real, SPEC.k.dim, padded(SPEC.k.dim))
+    return keys, load_vectors(v, row, head % SPEC.heads, tokens, real, SPEC.v.dim, padded(SPEC.v.dim))
 
 
 @triton.jit

@@ -4,41 +4,16 @@ The codes themselves are multiplied by the matrix of signs, and are scaled after
 fp8, and their sums are fp32, so the fp16 product costs even an fp32 layer no precision.
 """
 
-from functools import cache
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..state import NO_LIMIT, Spec, State
+from ..state import Spec, State
 from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
-from .common import EXACT, INTERPRETED, T, padded, read_counters, record_of, slot_of
+from .common import EXACT, T, padded, read_counters, record_of, slot_of
 from .frame import GAIN, MEAN, SIGN, frame_row
-from .plans import plan_copy
-
-
-class UnpackPlan(NamedTuple):
-    tile: int  # tokens that a program takes at once
-    channels: int  # in the stripe of the output that it writes
-    warps: int
-    stages: int
-
-
-@cache
-def plan_unpack(spec: Spec, dtype: torch.dtype, device: torch.device) -> tuple[UnpackPlan, int]:
-    """The plan, and the most programs: one wave, since each builds the matrix anew."""
-    if spec.k.kind == EXACT.value:
-        tile, warps = plan_copy(spec)
-        return UnpackPlan(tile, 256, warps, 1), NO_LIMIT
-    if INTERPRETED:  # its time goes by tiles, whatever their size
-        return UnpackPlan(128, 128, 4, 1), 8
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-    # Shared memory holds a stripe of the matrix, and one of the output.
-    channels = 128 if max(spec.k.dim, spec.v.dim) <= 128 and dtype != torch.float32 else 64
-    # Five stages fetch codes two tiles ahead, and their positions two more.
-    return UnpackPlan(64, channels, 4, 5), 2 * processors
+from .plans import plan_unpack
 
 
 def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,65 @@
+"""The first tokens in a new process, with compiled kernels on disk: a 1K prompt, on a Llama with random bf16 weights.
+
+The clock starts once the weights are on the device, so it includes importing the cache and loading its kernels.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+import kvfold
+
+from .models import random_llama, without_cudnn
+from .timing import Row, now
+
+CACHES = ("DynamicCache", "int4")
+PROMPT, TOKENS, TURNS = 1024, 16, 3
+
+
+def measure(device: torch.device, small: bool) -> Iterator[Row]:
+    def spawn(name: str) -> list[float]:
+        command = [sys.executable, "-m", __name__, name, str(device), str(int(small))]
+        return list(json.loads(subprocess.check_output(command)))
+
+    if not small:
+        spawn("int4")  # compiles the kernels
+    turns = [{name: spawn(name) for name in CACHES} for _ in range(1 if small else TURNS)]
+    firsts = {name: statistics.median(turn[name][0] for turn in turns) for name in CACHES}
+    for name in CACHES:
+        yield {
+            "cache": name,
+            "first_token_s": firsts[name],
+            "later_by_s": firsts[name] - firsts["DynamicCache"],
+            f"token_{TOKENS}_s": statistics.median(turn[name][-1] for turn in turns),
+        }
+
+
+def _clock(name: str, device: torch.device, small: bool) -> list[float]:
+    """Seconds to each token."""
+    model, times = random_llama(device, small), []
+    ids = torch.randint(1, model.config.vocab_size, (1, PROMPT), device=device)
+
+    def note(so_far: Tensor, scores: Tensor) -> Tensor:
+        times.append(now(device) - start)
+        if not scores.isfinite().all():
+            raise RuntimeError(f"{name} is wrong: its logits are not finite.")
+        return scores
+
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": TOKENS, "logits_processor": [note]}
+    start = now(device)
+    with without_cudnn():
+        if name == "DynamicCache":
+            model.generate(ids, past_key_values=DynamicCache(config=model.config), **options)
+        else:
+            kvfold.generate(model, ids, past_key_values=kvfold.for_model(model, name), **options)
+    return times
+
+
+if __name__ == "__main__":
+    print(json.dumps(_clock(sys.argv[1], torch.device(sys.argv[2]), sys.argv[3] == "1")))
