@@ -129,6 +129,16 @@ def test_a_cache_finishes_in_every_layer_or_in_none():
     assert cache[0].active == [0]
 
 
+def test_a_module_with_a_video_layer_is_not_half_converted():
+    text = kvfold.KVLayer()
+    text.append(*tokens(4)[1:])
+    before = snapshot(text)
+    with pytest.raises(CacheError, match="video cache cannot be converted"):
+        kvfold.convert(torch.nn.ModuleList([text, ChunkLayer(4, 2)]), "int8")
+    assert text.format.name == "exact"
+    assert_unchanged(text, before)
+
+
 def test_a_captured_finish_is_refused(monkeypatch):
     """The chunk would count as clean before any replay had packed it."""
     layer = ChunkLayer(4, 2, "int8")

@@ -4,19 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from . import buffers, decoded, ops
+from . import buffers, ops
 from .errors import CacheError
 from .formats import Format
 from .layer import KVLayer
 from .layouts import Growable, Layout, Paged, Ring, require_layout, window_pattern
-from .mla.layer import LatentLayer
-from .ops import reference
-from .ops.addresses import oldest_held
 from .ops.ledger import Ledger
-from .ops.reference.refill import refill
 
 
 def convert(
@@ -35,6 +30,8 @@ def convert(
     layers = [x for x in target.modules() if isinstance(x, KVLayer)] if isinstance(target, nn.Module) else []
     if not layers:
         raise CacheError(f"There is no KVLayer to convert in this {type(target).__name__}.")
+    for layer in layers:
+        layer._require_convertible()
     if layout is not None:
         require_layout(layout)
     results = [
@@ -82,35 +79,10 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         tokens=max(longest, 1),
         num_query_heads=old._tensors["queries"].shape[1] if "queries" in old._tensors else None,
     )
-    if isinstance(old, LatentLayer):  # it has no statistics and no gaps
-        k, v, held_at = old.read()
-        new.append(k, v, held_at[:, 0] >= 0)
-        return
-    _copy_tokens(old, new)
+    old._copy_tokens_to(new)
     if new._schedule is not None and old._schedule is not None:
         new._schedule.resume(old._schedule)
         _copy_ledger(old, new, longest)
-
-
-def _copy_tokens(old: KVLayer, new: KVLayer) -> None:
-    held, state, new_spec = old._require_held("convert"), old._state, new._require_held("convert").spec
-    spec, oldest = held.spec, oldest_held(state, held.spec)
-    # Positions from `spec.pinned` up to `oldest` are gone.
-    has_gap = oldest > spec.pinned
-    needed = (
-        (state.lengths - new_spec.window).clamp(min=new_spec.pinned) if new_spec.window else torch.zeros_like(oldest)
-    )
-    if (has_gap & ((oldest > needed) | (new_spec.pinned > spec.pinned))).any():
-        raise CacheError(
-            f"Cannot convert to {new.layout}: it needs tokens from position {spec.pinned} to {int(oldest.max()) - 1} "
-            "that are gone. Choose a window and sinks that the held tokens cover."
-        )
-    start = torch.maximum(oldest * has_gap, state.lengths - (new.capacity - new_spec.pinned))
-    positions = decoded.held_positions(state, spec)
-    positions = torch.where((positions < new_spec.pinned) | (positions >= start), positions, -1)
-    if positions.shape[1]:
-        k, v = reference.unpack(state, spec, positions, held.dtype)
-        refill(new._state, new_spec, state, spec, k, v, positions, start)
 
 
 def _copy_ledger(old: KVLayer, new: KVLayer, slots: int) -> None:

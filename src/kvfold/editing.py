@@ -7,10 +7,12 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from . import buffers, checks, ops
+from . import buffers, checks, decoded, ops
 from .errors import CacheError
 from .layouts import Growable, Paged
+from .ops import reference
 from .ops.addresses import exact_floor, oldest_held
+from .ops.reference.refill import refill
 from .pages import Pages
 from .planning import Planning
 
@@ -148,6 +150,32 @@ class Editing(Planning):
             self._recount()
 
         return commit
+
+    def _require_convertible(self) -> None:
+        """A layer that `convert` must not change refuses here, before any other has changed."""
+
+    def _copy_tokens_to(self, new: Self) -> None:
+        """Fill an allocated, empty layer of another format or layout."""
+        held, state, new_spec = self._require_held("convert"), self._state, new._require_held("convert").spec
+        spec, oldest = held.spec, oldest_held(state, held.spec)
+        # Positions from `spec.pinned` up to `oldest` are gone.
+        has_gap = oldest > spec.pinned
+        needed = (
+            (state.lengths - new_spec.window).clamp(min=new_spec.pinned)
+            if new_spec.window
+            else torch.zeros_like(oldest)
+        )
+        if (has_gap & ((oldest > needed) | (new_spec.pinned > spec.pinned))).any():
+            raise CacheError(
+                f"Cannot convert to {new.layout}: it needs tokens from position {spec.pinned} to "
+                f"{int(oldest.max()) - 1} that are gone. Choose a window and sinks that the held tokens cover."
+            )
+        start = torch.maximum(oldest * has_gap, state.lengths - (new.capacity - new_spec.pinned))
+        positions = decoded.held_positions(state, spec)
+        positions = torch.where((positions < new_spec.pinned) | (positions >= start), positions, -1)
+        if positions.shape[1]:
+            k, v = reference.unpack(state, spec, positions, held.dtype)
+            refill(new._state, new_spec, state, spec, k, v, positions, start)
 
     def _become(self, other: Self) -> None:
         """Take the settings and the very tensors of a layer that is then thrown away."""

@@ -1,7 +1,7 @@
 """A layer that caches latents. Counting, growing, paging, cropping and saving are `KVLayer`'s."""
 
 from types import ModuleType
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -106,6 +106,11 @@ class LatentLayer(KVLayer):
         if not values.shape[3]:  # views of an exact layer's slots, which are whole records
             keys, values = keys[..., : k.shape[3]], keys[..., k.shape[3] :]
         return keys, values, mask
+
+    def _copy_tokens_to(self, new: Self) -> None:
+        """There are no statistics to carry over, and no gaps."""
+        k, v, positions = self.read()
+        new.append(k, v, positions[:, 0] >= 0)
 
 
 class _Records(NamedTuple):

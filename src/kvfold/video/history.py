@@ -1,7 +1,5 @@
 """The tokens that a video layer has stored."""
 
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -71,8 +69,8 @@ class History(KVLayer):
         counters = torch.zeros(3) if saved._held is None else saved._state.counters
         if (counters != counters.new_tensor([length, 0, 0])).any():
             raise ValueError("its counters do not match its chunks")
-        super()._become(saved)  # type: ignore[arg-type]
+        self._become(saved)  # type: ignore[arg-type]
 
-    def _become(self, other: Self) -> None:
+    def _require_convertible(self) -> None:
         """`kvfold.convert` finds this layer inside its `ChunkLayer`, which would go on reading it as it was."""
         raise CacheError("A video cache cannot be converted. Make its ChunkLayers with the format that you want.")
