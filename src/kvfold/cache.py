@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,33 +11,52 @@ from .errors import CacheError, require_int
 from .layer import KVLayer
 from .pooling import require_pages
 
+Layer = TypeVar("Layer", bound=Any)
 
-class Cache(nn.Module):
-    """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were."""
 
-    def __init__(self, layers: Iterable[KVLayer]) -> None:
+class LayerList(nn.Module, Generic[Layer]):
+    """What `Cache` and the video's `ChunkCache` have in common."""
+
+    _kind: type[Layer]
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
         super().__init__()
-        layers = list(layers)
+        layers, kind = list(layers), self._kind.__name__
         for layer in layers:
-            if not isinstance(layer, KVLayer):
-                raise CacheError(f"A Cache is made of KVLayers, not {type(layer).__name__}.")
+            if not isinstance(layer, self._kind):
+                raise CacheError(f"A {type(self).__name__} is made of {kind}s, not {type(layer).__name__}.")
         if len(set(layers)) < len(layers):
-            raise CacheError("The same KVLayer is in the list twice. Make one for each attention layer.")
+            raise CacheError(f"The same {kind} is in the list twice. Make one for each attention layer.")
         self.layers = nn.ModuleList(layers)
 
     def __len__(self) -> int:
         return len(self.layers)
 
-    def __iter__(self) -> Iterator[KVLayer]:
+    def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)  # type: ignore[arg-type]
 
-    def __getitem__(self, index: int) -> KVLayer:
+    def __getitem__(self, index: int) -> Layer:
         return self.layers[index]  # type: ignore[return-value]
 
     @property
     def nbytes(self) -> int:
         """All memory that the layers hold."""
         return sum(layer.nbytes for layer in self)
+
+    def reset(self) -> None:
+        """Forget every token."""
+        for layer in self:
+            layer.reset()
+
+    def fork(self) -> Self:
+        """An independent copy."""
+        return copy.deepcopy(self)
+
+
+class Cache(LayerList[KVLayer]):
+    """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were."""
+
+    _kind = KVLayer
 
     @property
     def backend(self) -> str | None:
@@ -51,11 +70,6 @@ class Cache(nn.Module):
         for batch in {layer._require_held("prepare").batch for layer in self if layer._pages is not None}:
             require_pages((x for x in self if x._require_held("prepare").batch == batch), batch, tokens, is_step=True)
         return any([commit() for commit in plans])
-
-    def reset(self) -> None:
-        """Forget every token."""
-        for layer in self:
-            layer.reset()
 
     def crop(self, tokens: int) -> None:
         """`crop(-n)` drops the newest n tokens of each row, in every layer or in none."""
@@ -76,10 +90,6 @@ class Cache(nn.Module):
             raise CacheError(f"join takes another Cache of {len(self)} layers.")
         for commit in [ours._plan_join(theirs) for ours, theirs in zip(self, other, strict=True)]:
             commit()
-
-    def fork(self) -> Self:
-        """An independent copy."""
-        return copy.deepcopy(self)
 
     def save(self, path: saving.File) -> None:
         """Write the cache to a file, atomically. `kvfold.load(path)` opens it."""
