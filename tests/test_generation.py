@@ -249,6 +249,20 @@ def test_layers_on_several_devices(tmp_path):
         ] * 2
 
 
+def test_an_encoder_decoder_cache_describes_its_decoder(tmp_path):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = tf.BartConfig(vocab_size=96, eos_token_id=None, forced_eos_token_id=None, init_std=0.2, **sizes)
+    model, inputs = tf.BartForConditionalGeneration(config).to(DEVICE).eval(), prompt(9, 5)
+    cache = kvfold.for_model(model, "int8", policy := kvfold.KeyDiff(80))
+    assert (cache.format.name, cache.policy, cache.attention_mask) == ("int8", policy, None)
+    assert not any(hasattr(cache, name) for name in ("join", "prepare", "captures", "replays"))
+    wanted = run(model.generate, inputs, cache.fork(), new=8).sequences
+    cache.save(tmp_path / "cache", run(model.generate, inputs, cache, new=4).sequences)
+    loaded = kvfold.load(tmp_path / "cache", model)
+    inputs |= {"decoder_input_ids": loaded.input_ids, "decoder_attention_mask": loaded.attention_mask}
+    assert run(model.generate, inputs, loaded, new=4).sequences.tolist() == wanted.tolist()
+
+
 def test_whisper_takes_another_batch_after_reset():
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
@@ -286,8 +300,22 @@ def test_a_failure_after_the_last_layer_also_spoils_the_cache(model):
     ids, cache = prompt(6)["input_ids"], kvfold.for_model(model)
     with model.lm_head.register_forward_pre_hook(run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
         model(ids, past_key_values=cache)
-    with pytest.raises(CacheError, match=r"until reset\(\)"):
-        model(ids, past_key_values=cache)
+    for _ in range(2):  # the refusal must not clear the mark
+        with pytest.raises(CacheError, match=r"until reset\(\)"):
+            model(ids, past_key_values=cache)
+
+
+@pytest.mark.parametrize("cause", ["max_tokens", "position 0"])
+def test_the_base_model_may_follow_a_refusal(model, cause):
+    ids, oracle = prompt(17)["input_ids"], eager(model)
+    cache = kvfold.for_model(model, "exact", max_tokens=16)
+    model(ids[:, :8], past_key_values=cache)
+    positions = torch.arange(9, device=DEVICE)[None] if cause == "position 0" else None
+    with pytest.raises(CacheError, match=cause):
+        model(ids[:, 8:], position_ids=positions, past_key_values=cache)
+    model.base_model(ids[:, 8:12], past_key_values=cache)
+    ours = model(ids[:, 12:16], past_key_values=cache).logits
+    torch.testing.assert_close(ours, oracle(ids).logits[:, 12:16], atol=1e-4, rtol=0)
 
 
 def test_an_emptied_cache_forgets_its_padding(model):

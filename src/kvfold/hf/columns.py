@@ -49,14 +49,16 @@ class Columns:
         self.require_even()
         if self._is_recurring or self._open_at not in (None, self.seen):
             raise CacheError(_STOPPED)
-        self._open_at = None  # a pass that wrote nothing does not count
+        self._open_at = None  # a pass that was interrupted before it wrote does not count
 
     def open_pass(self) -> None:
         self.require_whole()
         self._open_at = self.seen
 
-    def close_pass(self) -> None:
-        self._open_at = None
+    def close_pass(self, has_failed: bool) -> None:
+        """A pass that failed after writing stays open. One that wrote nothing must not be blamed for later writes."""
+        if not has_failed or self._open_at == self.seen:
+            self._open_at = None
 
     def open_recurrence(self, shape: Sequence[int] | None, mask: Tensor | None) -> None:
         """Recurrent layers change before any attention layer could refuse, so a step's refusals come here too."""

@@ -10,6 +10,8 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from .. import saving
 from ..cache import Cache
+from ..formats import Format
+from ..policies import Policy
 from . import stock
 from .cache import ModelCache
 from .saving import snapshot
@@ -24,12 +26,25 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return int(self.self_attention_cache.nbytes + stock.nbytes(self.cross_attention_cache.layers))
 
     @property
+    def format(self) -> Format:
+        return self.self_attention_cache.format  # type: ignore[no-any-return]
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.self_attention_cache.policy  # type: ignore[no-any-return]
+
+    @property
     def backend(self) -> str | None:
         return self.self_attention_cache.backend  # type: ignore[no-any-return]
 
     @property
     def input_ids(self) -> Tensor | None:
         return self.self_attention_cache.input_ids  # type: ignore[no-any-return]
+
+    @property
+    def attention_mask(self) -> Tensor | None:
+        """The mask of `input_ids`. Both are the decoder's."""
+        return self.self_attention_cache.attention_mask  # type: ignore[no-any-return]
 
     @property
     def _core(self) -> Cache:

@@ -14,7 +14,7 @@ def watch(model: nn.Module, decoder: nn.Module, is_recurrent: bool) -> None:
     for module, before, after in hooks:
         if before not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(before, with_kwargs=True)
-            module.register_forward_hook(after, with_kwargs=True)
+            module.register_forward_hook(after, with_kwargs=True, always_call=after is _after)
 
 
 def _our_cache(options: dict[str, Any]) -> Any:
@@ -35,8 +35,9 @@ def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
 
 
 def _after(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
+    """Also called when the pass raises, with no output."""
     if (cache := _our_cache(options)) is not None:
-        cache._columns.close_pass()
+        cache._columns.close_pass(has_failed=output is None)
 
 
 def _before_recurrent(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
