@@ -23,7 +23,8 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 
 bench: $(VENV)/.peers
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench attention writes memory generate load mla paging throughput video cpu quality eviction endless
+	$(BIN)/kvfold bench
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/kvfold bench startup cpu quality eviction endless
 
 bench-kvpress: .venv-kvpress/.ready
 	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_peer.py
