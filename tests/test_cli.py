@@ -1,5 +1,6 @@
 """The command line, with the real tokenizer and, where the answer does not matter, a tiny model."""
 
+import contextlib
 import io
 import json
 import re
@@ -94,6 +95,29 @@ def test_bad_input_gets_one_line_that_names_the_cause(command, small, tmp_path, 
     code, out, err = command("generate", *small, *args)
     assert (code, out) == (1, "")
     assert re.fullmatch(f"Error: .*{cause}.*\n", err)
+
+
+def test_piped_lines_may_have_a_byte_order_mark_but_must_be_utf8(command, small, monkeypatch):
+    runs = []
+    for data in (b"Hi\n", b"\xef\xbb\xbfHi\r\n", b"caf\xe9\n"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8"))
+        code, out, err = command("chat", *small)
+        runs.append((code, out, err.split("|")[0]))
+    assert runs[0] == runs[1] and runs[2] == (1, "", "Error: The prompt is not UTF-8 text.\n")
+
+
+def test_an_answer_is_escaped_where_stdout_cannot_encode_it(command, small, monkeypatch):
+    monkeypatch.setattr(type(tf.AutoTokenizer.from_pretrained(small[1])), "decode", lambda *args, **options: "é ")
+    with contextlib.redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "ascii")):
+        assert command("generate", "Hi", *small)[0] == 0
+        assert written.getvalue() == b"\\xe9 \n"
+
+
+def test_plan_names_a_missing_folder_or_a_bad_setting(command, tmp_path):
+    tf.LlamaConfig(hidden_act="SILU").save_pretrained(tmp_path)
+    for model, cause in ((tmp_path, "KeyError: 'SILU'"), (tmp_path / "missing", "no such file or folder")):
+        code, _, err = command("plan", model, "--tokens", "1k")
+        assert (code, cause in err) == (1, True)
 
 
 def test_a_budget_bounds_the_cache_and_travels_with_its_file(command, small, tmp_path):

@@ -1,6 +1,8 @@
 """The `kvfold` command. Each command imports torch itself, so that help and usage errors come at once."""
 
 import enum
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -188,6 +190,8 @@ def bench(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except CacheError as error:

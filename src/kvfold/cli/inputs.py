@@ -69,8 +69,10 @@ def _is_writable(folder: Path) -> bool:
 def typed_lines() -> Iterator[str]:
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff")
         except EOFError:
             return
+        except UnicodeDecodeError:
+            raise CacheError("The prompt is not UTF-8 text.") from None
         if line.strip():
             yield line.strip()

@@ -1,5 +1,6 @@
 """Load what a model's name stands for."""
 
+import os
 import sys
 import warnings
 from typing import Any
@@ -26,6 +27,8 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
 
 
 def causal_config(name: str) -> Any:
+    if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):  # no hub name looks so
+        raise CacheError(f"Cannot load the model {name!r}: there is no such file or folder.")
     config = pretrained("AutoConfig", name)
     if config.is_encoder_decoder:
         raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
@@ -47,7 +50,6 @@ def without_weights(name: str, dtype: str | None) -> Any:
     try:
         with torch.device("meta"):
             return kind.from_config(config, dtype=chosen, trust_remote_code=False)
-    except (ValueError, TypeError) as error:
-        raise CacheError(
-            f"Cannot build {name} as a model that generates text in {chosen}: {str(error).splitlines()[0]}"
-        ) from None
+    except Exception as error:  # an unknown activation is a bare KeyError
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise CacheError(f"Cannot build {name} as a model that generates text in {chosen}: {cause}") from None
