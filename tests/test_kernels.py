@@ -108,6 +108,18 @@ def test_half_precision_products_follow_the_size_of_the_inputs(kernels, size):
     assert relative_error(layer.attend(q), twin_of(layer).attend(q)) < 2**-7  # the interpreter truncates to bf16
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="is about the tensor cores' rounding")
+def test_rounding_does_not_add_up_over_a_long_stretch(monkeypatch):
+    from kvfold.ops.triton import plans
+
+    plan = plans.StepPlan(2, 64, 2, 3)
+    monkeypatch.setattr(plans, "plan_step", lambda *args: (plan, 1, plans.MergePlan(16, 1)))
+    q, k, v = tokens(2**17, heads=(2, 1), dim=128, dtype=BF16)
+    layer = KVLayer("int4")
+    layer.append(k, v)
+    assert relative_error(layer.attend(q[:, :, -1:]), twin_of(layer).attend(q[:, :, -1:])) < 0.01
+
+
 def test_a_query_is_not_disturbed_by_the_others_of_its_tile(kernels):
     q, k, v = tokens(150, heads=(4, 1), dtype=BF16)
     layer = KVLayer("int4", backend=kernels)

@@ -5,9 +5,11 @@ The clock starts once the weights are on the device, so it includes importing th
 
 import json
 import statistics
-import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
+from subprocess import PIPE, Popen
+from typing import IO, cast
 
 import torch
 from torch import Tensor
@@ -23,13 +25,15 @@ PROMPT, TOKENS, TURNS = 1024, 16, 3
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
-    def spawn(name: str) -> list[float]:
-        command = [sys.executable, "-m", __name__, name, str(device), str(int(small))]
-        return list(json.loads(subprocess.check_output(command)))
-
-    if not small:
-        spawn("int4")  # compiles the kernels
-    turns = [{name: spawn(name) for name in CACHES} for _ in range(1 if small else TURNS)]
+    # A first turn compiles the kernels. The processes import side by side, and then wait to be timed one at a time.
+    names = CACHES if small else ("int4", *CACHES * TURNS)
+    with ExitStack() as stack:
+        commands = ([sys.executable, "-m", __name__, name, str(device), str(int(small))] for name in names)
+        processes = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for command in commands]
+        for process in processes:
+            cast(IO[bytes], process.stdout).readline()
+        clocks = [json.loads(process.communicate(b"go")[0]) for process in processes][not small :]
+    turns = [dict(zip(CACHES, pair, strict=True)) for pair in zip(clocks[::2], clocks[1::2], strict=True)]
     firsts = {name: statistics.median(turn[name][0] for turn in turns) for name in CACHES}
     for name in CACHES:
         yield {
@@ -62,4 +66,6 @@ def _clock(name: str, device: torch.device, small: bool) -> list[float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_clock(sys.argv[1], torch.device(sys.argv[2]), sys.argv[3] == "1")))
+    print("ready", flush=True)
+    if sys.stdin.read():
+        print(json.dumps(_clock(sys.argv[1], torch.device(sys.argv[2]), sys.argv[3] == "1")))

@@ -100,26 +100,6 @@ def load_scales(side: T, first: T, offsets: T, mask: T, KIND: tl.constexpr) -> T
 
 
 @triton.jit
-def prefetch_records(
-    side: T, first: T, count: T, STEP: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Start up to BLOCK of `count` packed records, STEP apart, on their way to the L2 cache, a line at a time."""
-    if not INTERPRETED:
-        words: tl.constexpr = words_of(DIM, BITS)
-        index = tl.arange(0, BLOCK * padded(words) // 64) * 64
-        offsets = tl.minimum(index // words, count - 1) * (STEP * words) + index % words
-        _prefetch(side.codes.to(tl.pointer_type(tl.int16)) + first * words + offsets)
-        records = tl.minimum(tl.arange(0, BLOCK // 8) * 9, count - 1) * STEP
-        _prefetch(side.scales.to(tl.pointer_type(tl.int32)) + first + records)
-
-
-@triton.jit
-def _prefetch(pointers: T) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr) -> None:
     """Pack fp32 [tokens, padded dim] into the records."""
     real = tl.arange(0, x.shape[1])[None, :] < DIM

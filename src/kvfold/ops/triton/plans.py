@@ -18,7 +18,6 @@ class StepPlan(NamedTuple):
     stages: int
     registers: int = 255  # of a thread, at the most
     least: int = 1  # tiles in the shortest stretch
-    unit: int = 16  # exact tokens that count as a tile
     scan: int = 1  # rows whose lengths are read at once
     unmasked: bool = False  # whether a whole tile of codes may always be read
     overlaps: bool = False  # whether the launch may begin while the one before it runs
@@ -51,15 +50,19 @@ def plan_step(
     """The plan of a step's first launch, the most programs that it may give a KV head, and the plan of its second."""
     queries, widest, overlaps = group * tokens, max(spec.k.dim, spec.v.dim), can_overlap(device)
     rows, is_wide = min(1 << (queries - 1).bit_length(), 16), widest > 128
+    # `warps` on each processor. Eight keep up with memory, and at 168 registers leave room for the second launch.
     if dtype == torch.float32:
         plan, warps = StepPlan(rows, 16, 4, 1, least=8), 8
     elif spec.k.kind == EXACT:
-        plan, warps = StepPlan(rows, 32 if is_wide else 64, 4, 3), 8
+        plan, warps = StepPlan(rows, 32, 4, 3) if is_wide else StepPlan(32 if queries > 16 else rows, 64, 4, 3), 8
+    elif spec.k.bits == 8:
+        plan, warps = StepPlan(rows, 64, 4, 3) if is_wide else StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8
     elif is_wide:
-        plan, warps = StepPlan(rows, 64, 4 if spec.k.bits == 8 else 2, 3), 8
-    else:
-        # Eight warps keep up with memory, and leave registers for the second launch to begin. More queries need more.
-        plan, warps = StepPlan(rows, 64 if widest > 64 else LONGEST_TILE, 2, 3, 168), 8 if rows < 16 else 12
+        plan, warps = (StepPlan(rows, 64, 4, 3, 168), 12) if rows < 16 else (StepPlan(rows, 64, 4, 3), 8)
+    elif queries > 16:
+        plan, warps = StepPlan(rows, 128, 2, 3), 8
+    else:  # with 16 queries, arithmetic sets the pace
+        plan, warps = StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8 if rows < 16 else 12
     plan = plan._replace(
         block=min(plan.block, spec.page or plan.block),
         scan=1 if batch == 1 else 32 if batch <= 32 else 128,
@@ -69,9 +72,10 @@ def plan_step(
     # Every program runs from the start. A second wave, with stretches as long as the first's, would double the time.
     tile_bytes = plan.block * sum(2 * (side.words or side.dim) for side in (spec.k, spec.v))
     resident = max(min(warps // plan.warps, _shared_memory(device) // (2 * tile_bytes + 8192)), 1)
-    most = max(processors(device) * resident // (spec.heads * -(-queries // rows)), 1)
-    is_many = most // batch <= 8 and tokens == 1
-    return plan, most, MergePlan(16, 1, overlaps) if is_many else MergePlan(64, 4, overlaps)
+    most = max(processors(device) * resident // (spec.heads * -(-queries // plan.rows)), 1)
+    if most // batch > 8:
+        return plan, most, MergePlan(64, 4, overlaps)
+    return plan, most, MergePlan(16, 1 if tokens <= 2 else 2, overlaps)  # many queries, with few parts each
 
 
 @cache

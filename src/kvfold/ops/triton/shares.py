@@ -20,14 +20,14 @@ MOST_LEAD = tl.constexpr(8)
 
 
 @triton.constexpr_function
-def exact_unit(slots: int, least: int) -> int:
+def exact_unit(slots: int) -> int:
     """The slots of the exact buffer in one unit. One unit is left for the chunk's own tokens."""
-    return max(16 * -(-slots // (16 * (MOST_LEAD.value - 1))), least)
+    return 16 * max(-(-slots // (16 * (MOST_LEAD.value - 1))), 1)
 
 
 @triton.constexpr_function
-def lead_of(slots: int, unit: int, has_chunk: bool) -> int:
-    return max(-(-slots // unit) + has_chunk, 1)
+def lead_of(slots: int, has_chunk: bool) -> int:
+    return max(-(-slots // exact_unit(slots)) + has_chunk, 1)
 
 
 @triton.jit

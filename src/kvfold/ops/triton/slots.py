@@ -8,7 +8,7 @@ value scales the weights, and offsets are sums.
 import triton
 import triton.language as tl
 
-from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, prefetch_records, words_of
+from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
 from .common import (
     EXACT,
     FP8,
@@ -25,6 +25,7 @@ from .common import (
     visible,
 )
 from .online import PEAK, exponentiate, store_part
+from .prefetch import prefetch
 from .queries import load_queries, query_planes
 
 
@@ -43,7 +44,7 @@ def attend_slots(
     if state.paging is not None:
         page = page_of(state, head, start, capacity, SPEC)
     if is_packed:  # the first tile travels while the queries turn
-        _prefetch(state, record_of(state, head, start, capacity, SPEC), stop - start, SPEC, block)
+        prefetch(state, record_of(state, head, start, capacity, SPEC), stop - start, SPEC, block)
     q, indices, exists, positions = load_queries(queries, head, SPEC, GROUP, rows, key_width)
     halves: tl.constexpr = q.dtype != tl.float32
     q_planes, q_scale, q_sum, shift = query_planes(state, q, head, scale, SPEC)
@@ -113,7 +114,9 @@ def attend_slots(
         updated: T = ()
         for plane in tl.static_range(value_planes):
             values = plane_of(words, plane, SPEC.v.kind, SPEC.v.bits, halves).to(weights.dtype)
-            updated = updated + (product(values, weights, out[plane] * decay[None, :]),)
+            # Tensor cores round sums toward zero. Codes are all positive, so over many tiles that would add up.
+            more = product(values, weights, tl.zeros((value_words, rows), tl.float32))
+            updated = updated + (tl.fma(out[plane], decay[None, :], more),)
         out = updated
 
     if is_packed:
@@ -139,10 +142,3 @@ def _gather(planes: T, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.conste
     else:
         pairs = tl.join(_gather(planes, FIRST, 2 * STEP, COUNT), _gather(planes, FIRST + STEP, 2 * STEP, COUNT))
         return tl.reshape(tl.permute(pairs, (0, 2, 1)), (2 * pairs.shape[0], pairs.shape[1]))
-
-
-@triton.jit
-def _prefetch(state: T, record: T, count: T, SPEC: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    step: tl.constexpr = SPEC.heads if SPEC.token_major else 1
-    prefetch_records(state.k, record, count, step, SPEC.k.kind, SPEC.k.bits, SPEC.k.dim, BLOCK)
-    prefetch_records(state.v, record, count, step, SPEC.v.kind, SPEC.v.bits, SPEC.v.dim, BLOCK)

@@ -17,8 +17,8 @@ def split_kernel(
     """`scratch` gets each row's spans, and then parts that are [KV head, query, part]."""
     wait_for_previous(PLAN.overlaps)
     let_next_start(PLAN.overlaps)
-    unit: tl.constexpr = exact_unit(SPEC.sinks + SPEC.recent, PLAN.unit)
-    lead: tl.constexpr = lead_of(SPEC.sinks + SPEC.recent, unit, k is not None)
+    unit: tl.constexpr = exact_unit(SPEC.sinks + SPEC.recent)
+    lead: tl.constexpr = lead_of(SPEC.sinks + SPEC.recent, k is not None)
     kv_head, program, programs = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     size, first_row, end_row, origin = find_stretch(
         state, counts, kv_head, program, programs, batch, tokens, capacity, SPEC, PLAN, lead
@@ -43,9 +43,9 @@ def split_kernel(
                 low * unit, tl.minimum(high, lead) * unit, high >= lead, scale, softcap, SPEC, GROUP, PLAN,
             )  # fmt: skip
         if high > lead:
+            begin, stop = tl.maximum(low - lead, 0) * PLAN.block, tl.minimum((high - lead) * PLAN.block, end)
             attend_slots(
                 state, queries, parts + part_of(program, row, 1) * (SPEC.v.dim + 4), stride, head, length, floor,
-                tl.maximum(low - lead, 0) * PLAN.block, tl.minimum((high - lead) * PLAN.block, end), capacity,
-                scale, softcap, SPEC, GROUP, SEES_ALL, PLAN,
+                begin, stop, capacity, scale, softcap, SPEC, GROUP, SEES_ALL, PLAN,
             )  # fmt: skip
         origin += units
