@@ -38,6 +38,7 @@ figures-render: $(VENV)/.ready
 
 $(VENV)/.peers: $(VENV)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
+	! command -v nvcc >/dev/null || $(BIN)/pip install -q flashinfer-python==0.6.18.post1  # it compiles its kernels
 	touch $@
 
 .venv-kvpress/.ready: Makefile

@@ -1,5 +1,6 @@
 """What the tables are made of: picking rows, writing numbers, and Markdown."""
 
+import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -12,11 +13,11 @@ def table(head: Sequence[str], body: Iterable[Sequence[object]]) -> str:
     return "\n".join([first, "|" + "---|" * len(head), *rest])
 
 
-def where(rows: Rows, **wanted: object) -> Rows:
+def where(rows: Rows, /, **wanted: object) -> Rows:
     return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
 
 
-def one(rows: Rows, **wanted: object) -> Row:
+def one(rows: Rows, /, **wanted: object) -> Row:
     [row] = where(rows, **wanted)
     return row
 
@@ -39,3 +40,7 @@ def times(ratio: float | None) -> str:
 
 def tokens(count: int) -> str:
     return f"{count:,}" if count % 1024 else f"{count // 1024}K"
+
+
+def in_k(text: str) -> str:
+    return re.sub(r"\d{4,}", lambda match: tokens(int(match[0])), text)

@@ -1,6 +1,6 @@
 """Rewrite the published tables and pictures from results/.
 
-In README.md and docs/, the text between `<!-- figure: NAME -->` and `<!-- end -->` comes from `tables.NAME`. A
+In README.md and docs/, the text between `<!-- figure: NAME -->` and `<!-- end -->` comes from NAME in tables/. A
 function's parameters name the suites whose rows it gets. A figure that lacks results is left as it is.
 """
 
@@ -31,7 +31,7 @@ def main() -> None:
 
 def rewritten(text: str, results: dict[str, Result]) -> str:
     def block(match: re.Match[str]) -> str:
-        function = getattr(tables, match[1])
+        function = tables.FIGURES[match[1]]
         if not (used := _inputs(function, results)):
             return match[0]
         figure = function(*(result.rows for result in used.values()))

@@ -66,7 +66,7 @@ def test_programs_share_rows_of_any_lengths(programs, scan, monkeypatch):
     from kvfold.ops.triton import plans
 
     lengths = torch.tensor([[0], [150], [9], [37], [70]], device=DEVICE)
-    layer = KVLayer(Format("int8", recent=16), Static(151), backend="reference")
+    layer = KVLayer(Format("int8", recent=16), Static(160), backend="reference")
     layer.append(*tokens(150, 5, (2, 1), 16, dtype=F16)[1:], torch.arange(150, device=DEVICE) < lengths)
     plan = plans.StepPlan(2, 32, 1, 2, scan=scan, unmasked=True)
     monkeypatch.setattr(plans, "plan_step", lambda *args: (plan, programs, plans.MergePlan(2, 1)))

@@ -29,7 +29,7 @@ def load(
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
     devices. Without one it is a `Cache`, or a `video.ChunkCache`, on `device`. A `format` or a `policy`, if given,
     must be the file's; a policy of your own class must be given. Paged layers are saved as growable ones, and with
-    a `pool` every growable layer without a window is put into it.
+    a `pool` every growable layer without a window is put into it. Their bits need pages of the same size.
     """
     with saving.reading(path) as saved:
         is_video = "video" in saved.description

@@ -66,4 +66,5 @@ class Growable(Layout):
             slots = 1 << max(tokens - 1, 0).bit_length()
         else:
             slots = tokens + max(min(tokens // 8, 512), tokens // 16)
+            slots -= slots % (64 if tokens < 1024 else 128)  # the GPU reads whole tiles faster
         return min(slots, self.window or slots)

@@ -19,7 +19,7 @@ class StepPlan(NamedTuple):
     registers: int = 255  # of a thread, at the most
     least: int = 1  # tiles in the shortest stretch
     scan: int = 1  # rows whose lengths are read at once
-    unmasked: bool = False  # whether a whole tile of codes may always be read
+    unmasked: bool = False  # whether a row is whole tiles of codes, which then need no mask
     overlaps: bool = False  # whether the launch may begin while the one before it runs
 
 
@@ -45,9 +45,12 @@ class BlockPlan(NamedTuple):
 
 @cache
 def plan_step(
-    spec: Spec, dtype: torch.dtype, batch: int, group: int, tokens: int, holds_tile: bool, device: torch.device
+    spec: Spec, dtype: torch.dtype, batch: int, group: int, tokens: int, grain: int, device: torch.device
 ) -> tuple[StepPlan, int, MergePlan]:
-    """The plan of a step's first launch, the most programs that it may give a KV head, and the plan of its second."""
+    """The plan of a step's first launch, the most programs that it may give a KV head, and the plan of its second.
+
+    `grain` is the greatest divisor that the capacity shares with `LONGEST_TILE`.
+    """
     queries, widest, overlaps = group * tokens, max(spec.k.dim, spec.v.dim), can_overlap(device)
     rows, is_wide = min(1 << (queries - 1).bit_length(), 16), widest > 128
     # `warps` on each processor. Eight keep up with memory, and at 168 registers leave room for the second launch.
@@ -63,10 +66,11 @@ def plan_step(
         plan, warps = StepPlan(rows, 128, 2, 3), 8
     else:  # with 16 queries, arithmetic sets the pace
         plan, warps = StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8 if rows < 16 else 12
+    block = min(plan.block, spec.page or plan.block)
     plan = plan._replace(
-        block=min(plan.block, spec.page or plan.block),
+        block=block,
         scan=1 if batch == 1 else 32 if batch <= 32 else 128,
-        unmasked=spec.k.kind != EXACT and (holds_tile or spec.page > 0),
+        unmasked=spec.k.kind != EXACT and grain >= block,
         overlaps=overlaps,
     )
     # Every program runs from the start. A second wave, with stretches as long as the first's, would double the time.

@@ -61,23 +61,23 @@ def attend_slots(
 
     first, index = queries[4], tl.arange(0, block)
     steps = index.to(tl.int64) * (SPEC.heads if SPEC.token_major else 1)
-    for due in range(start, stop, block):
-        # Any code is a finite number, so dead ones may be read. The last tile steps back, to stay in the row.
-        tile = tl.minimum(due, capacity - block) if PLAN.unmasked else due
+    for tile in range(start, stop, block):
         if SPEC.window > 0:
             held = position_in(tile + index, length, SPEC.pinned, capacity)
             live = (held >= SPEC.sinks) & (held < floor) & ((first - held < SPEC.window) | (held < SPEC.pinned))
-            live &= index >= due - tile
         else:
             held = tile + index
-            live = (index >= tl.maximum(due, SPEC.sinks) - tile) & (index < stop - tile)
+            live = (index >= SPEC.sinks - tile) & (index < stop - tile)
         if state.paging is None:
             record = record_of(state, head, tile, capacity, SPEC)
         else:
             # A tile lies in one page. Looking up the next one now keeps that load out of the codes' pipeline.
             record = record_in_page(state, head, page, tile, SPEC)
             page = page_of(state, head, tile + block, capacity, SPEC)
-        read = tl.full((block,), True, tl.int1) if PLAN.unmasked else live
+        # Any code is a finite number, so dead ones may be read; it is their scales that must be masked.
+        read = index < stop - tile if is_packed else live
+        if PLAN.unmasked:
+            read = tl.full((block,), True, tl.int1)
 
         words = load_words(state.k, record, steps, read, SPEC.k.kind, SPEC.k.bits, SPEC.k.dim, False)
         logits = tl.zeros((block, rows), tl.float32)

@@ -1,5 +1,7 @@
 """A decode step in two launches: `split` attends in parts, and `merge` joins them and stores the chunk."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,10 +19,8 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     assert chunk.q is not None
     batch, query_heads, tokens, _ = chunk.q.shape
     group, capacity = query_heads // spec.heads, state.capacity
-    length = min(bounds.longest, capacity)
-    plan, most, merge = plans.plan_step(
-        spec, chunk.q.dtype, batch, group, tokens, capacity >= plans.LONGEST_TILE, chunk.q.device
-    )
+    length, grain = min(bounds.longest, capacity), math.gcd(capacity, plans.LONGEST_TILE)
+    plan, most, merge = plans.plan_step(spec, chunk.q.dtype, batch, group, tokens, grain, chunk.q.device)
     programs = min(most, batch * (MOST_LEAD.value + -(-length // plan.block)))  # more would find nothing to do
     q, k, v = strided(chunk.q), strided(chunk.k), strided(chunk.v)
 

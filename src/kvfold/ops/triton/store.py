@@ -124,8 +124,8 @@ def store_head(
 ) -> None:  # fmt: skip
     """All that one head needs for a few tokens, in one program.
 
-    With OVERLAPS the step's attention may still be running. It sees nothing in the slots that these tokens take,
-    and has no use for a frame that is still open, so the packing need not wait for it.
+    With OVERLAPS the step's attention may still be running. It sees nothing in the slots that these tokens take, so
+    the packing need not wait for it.
     """
     if SPEC.window > 0:
         if tokens > 1:  # a later token may take a slot that the first one sees
@@ -133,6 +133,8 @@ def store_head(
     length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
     if SPEC.calibrated:
         if is_open:
+            if calibrate.closes(length, count, SPEC):  # the frame is about to change
+                wait_for_previous(OVERLAPS)
             query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
             calibrate.settle(state, k, head, length, count, query_power, key_sum, key_squares, SPEC)
             _pack_held_keys(state, head, length, count, capacity, SPEC, TILE)

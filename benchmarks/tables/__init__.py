@@ -1,0 +1,5 @@
+"""A function for each `<!-- figure: NAME -->` in the docs. It gets the rows of the suites that its parameters name."""
+
+from . import decoding, features, quality
+
+FIGURES = vars(decoding) | vars(features) | vars(quality)

@@ -1,0 +1,101 @@
+"""Memory and speed of eviction, files, pages, the latent and video caches, and the CPU."""
+
+import re
+
+from cells import distinct, in_k, number, one, table, times, tokens, where
+from results import Row, Rows
+
+
+def memory(memory: Rows) -> str:
+    def line(static: Row) -> list[str]:
+        growable = one(memory, format=static["format"], layout="Growable")
+        held = [number(x) for x in (static["nbytes_MB"], static["allocator_MB"], growable["allocator_MB"])]
+        peaks = f"{number(static['peak_MB'])} / {number(growable['peak_MB'])}"
+        return [static["format"], *held[:2], times(static["times_smaller"]), held[2], peaks]
+
+    head = ["Format", "`nbytes`, MB", "Static, MB", "Smaller by", "Growable, MB", "Peak, static / growable"]
+    full = f"In bf16 the same tokens take {number(memory[0]['bf16_MB'])} MB."
+    return f"{table(head, map(line, where(memory, layout='Static')))}\n\n{full}"
+
+
+def memory_with_eviction(memory: Rows) -> str:
+    body = (
+        [f"{row['format']}, {row['layout']}", tokens(row["tokens"]), number(row["nbytes_MB"]), number(row["peak_MB"])]
+        for row in memory
+        if row["layout"] not in ("Static", "Growable")
+    )
+    return table(["Cache", "Tokens seen", "`nbytes`, MB", "Peak, MB"], body)
+
+
+def throughput(throughput: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        share = "" if row["eviction_share"] is None else f"{row['eviction_share']:.1%}"
+        measured = (number(row[key]) for key in ("cache_GB", "step_ms", "tokens/s"))
+        return [row["cache"], row["batch"], *measured, times(row["speedup"]), share]
+
+    head = ["Cache", "Batch", "Cache, GB", "Step, ms", "Tokens a second", "Ratio", "Eviction's share"]
+    return table(head, map(line, throughput))
+
+
+def mla(mla: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        ours = number(row["us"]), f"{row['GB/s'] / 1e3:.2f}", number(row["TFLOPS"])
+        peers = number(row["eager_us"]), f"{row['peer']}, {number(row['peer_us'])}"
+        return [row["operation"], in_k(row["shape"]), *ours, *peers, times(row["speedup"])]
+
+    head = ["Operation", "Tokens", "kvfold", "TB/s", "TFLOPS", "Eager PyTorch", "Fastest peer", "Ratio"]
+    return table(head, map(line, mla))
+
+
+def video(video: Rows) -> str:
+    def line(label: str, rows: Rows, ours: str, peer: str) -> list[str]:
+        peers = " to ".join(dict.fromkeys(number(end(row[peer] or 0 for row in rows)) for end in (min, max)))
+        cells = {row["format"]: number(row[ours]) + f" ({times(row['ratio'])})" * (ours == "ours") for row in rows}
+        return [label, peers, *(cells.get(format, "") for format in formats)]
+
+    formats, body = distinct(where(video, measure="attend_ms"), "format"), []
+    for measure, what in {"compress_ms": "one compression", "attend_ms": "attention"}.items():
+        for shape in distinct(where(video, measure=measure), "shape"):
+            rows = where(video, measure=measure, shape=shape)
+            body.append(line(f"{shape}: {what}, ms", rows, "ours", "peer"))
+            body.append(line("Its scratch, MB", rows, "scratch_MB", "peer_scratch_MB"))
+    body.append(line("Self-Forcing: all layers, MB", where(video, measure="model_MB"), "ours", "peer"))
+    return table(["", "Peer", *formats], body)
+
+
+def video_rollout(video: Rows) -> str:
+    rows = [row for row in video if row["measure"].startswith("chunk_")]
+    early, late = rows[0]["peer_name"], rows[0]["measure"].removesuffix("_MB").replace("_", " ")
+    keys = "peer", "ours", "peer_scratch_MB", "scratch_MB"
+    head = ["One layer", f"MB at {early}", f"At {late}", f"Scratch at {early}", f"At {late}"]
+    return table(head, ([f"{row['shape']}, {row['format']}", *(number(row[key]) for key in keys)] for row in rows))
+
+
+def cpu(cpu: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        what, peer = f"{in_k(row['measure'].capitalize())} tokens", f"{row['peer']}, {number(row['peer_ms'])}"
+        return [what, row["format"], number(row["ms"]), peer, times(row["speedup"])]
+
+    return table(["Measure", "Format", "kvfold", "Peer", "Ratio"], map(line, cpu))
+
+
+def video_picture(wan: Rows) -> str:
+    return "![Memory, time and surviving tokens over a rollout](video.png)"
+
+
+def load(load: Rows) -> str:
+    keys = "file_MB", "prefill_s", "load_s"
+    body = ([row["format"], *(number(row[key]) for key in keys), times(row["speedup"])] for row in load)
+    return table(["Format", "File, MB", "Prefill, s", "Load, s", "Ratio"], body)
+
+
+def paging(paging: Rows) -> str:
+    def cell(row: Row) -> str:
+        return f"{number(row['peer'])} / {number(row['paged'])} ({row['ratio'] - 1:+.1%})"
+
+    *timed, forks = paging
+    body = ([in_k(x.split(", ")[1]), *map(cell, where(timed, measure=x))] for x in distinct(timed, "measure"))
+    count, length = map(int, re.findall(r"\d+", forks["measure"]))
+    sizes = f"{count} forks of one layer's {tokens(length)} int4 prefix take {number(forks['paged'])} MB, "
+    sizes += f"which is {forks['ratio'] - 1:.0%} more than one."
+    return f"{table(['Batch x tokens', *distinct(timed, 'format')], body)}\n\n{sizes}"

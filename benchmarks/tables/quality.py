@@ -1,0 +1,86 @@
+"""What formats and eviction cost in quality."""
+
+import re
+
+from cells import distinct, number, table, times, tokens, where
+from kvfold.bench.passages import BUDGET, PROMPT, STEPS
+from results import Row, Rows
+
+
+def quality(quality: Rows) -> str:
+    outliers = {row["cache"]: row["KL"] for row in where(quality, test="outliers")}
+    body = (
+        [row["cache"], number(row["KL"], 2), f"{row['top-1']:.3f}", number(outliers.get(row["cache"]), 2)]
+        for row in sorted(where(quality, test="plain"), key=lambda row: ("axes" in row["cache"], row["KL"]))
+    )
+    return table(["Cache", "KL", "Top-1 agreement", "KL with outliers"], body)
+
+
+def long_answer(quality: Rows) -> str:
+    rows = [row for row in quality if row["test"].endswith("prompt")]
+    body = ([row["test"], row["cache"], number(row["KL"], 2), times(row["KL"] / rows[0]["KL"])] for row in rows)
+    return table(["Written after", "Cache", "KL", "Ratio"], body)
+
+
+def eviction(eviction: Rows, kvpress: Rows) -> str:
+    def line(label: str, size: str, rows: Rows) -> list[str]:
+        cells = {_column(row): f"{row['KL']:.3f} ({row['recall']:.0%})" for row in rows}
+        return [label, size, *(cells.get(column, "") for column in columns)]
+
+    columns, caches = list(_by_column(eviction)), _by_cache(eviction)
+    ours = sorted(caches, key=lambda label: caches[label][0]["KL"])
+    growing = f"{BUDGET / PROMPT:.3g} to {(BUDGET + STEPS) / (PROMPT + STEPS):.3g}"
+    body = [line(label, f"{caches[label][0]['bytes']:.3f}", caches[label]) for label in ours]
+    body += [line(f"kvpress {press}", growing, where(kvpress, press=press)) for press in distinct(kvpress, "press")]
+    return table(["Cache", "Bytes", *columns], body)
+
+
+def against_the_best_press(eviction: Rows, kvpress: Rows) -> str:
+    best = {column: min(row["KL"] for row in rows) for column, rows in _by_column(kvpress).items()}
+    body = (
+        [label, *(f"{row['KL'] / best[_column(row)]:.2f}" for row in rows)]
+        for label, rows in _by_cache(where(eviction, format="int4", rarity=1)).items()
+    )
+    return table(["Cache", *_by_column(eviction)], body)
+
+
+def against_the_same_press(eviction: Rows, kvpress: Rows) -> str:
+    def line(policy: str, press: str) -> list[str]:
+        theirs = {_column(row): row for row in where(kvpress, press=press)}
+        cells = (
+            " / ".join(f"{row[key] / theirs[_column(row)][key]:.2f}" for key in ("KL_first_half", "KL"))
+            for row in where(eviction, policy=f"{policy}({BUDGET})")
+        )
+        return [f"`{policy}`", *cells]
+
+    body = [line("SnapKV", "SnapKV"), line("KeyDiff", "KeyDiff"), line("Streaming", "StreamingLLM")]
+    return table(["Policy", *_by_column(eviction)], body)
+
+
+def _column(row: Row) -> str:
+    """kvpress's rows have the model's whole name."""
+    return f"{re.findall(r'[0-9]+M', row['model'])[0]} {row['text']}"
+
+
+def _by_column(rows: Rows) -> dict[str, Rows]:
+    return {column: [row for row in rows if _column(row) == column] for column in map(_column, rows)}
+
+
+def _by_cache(rows: Rows) -> dict[str, Rows]:
+    def label(row: Row) -> str:
+        if row["policy"] is None:
+            return "Full cache"
+        policy = row["policy"] if row["rarity"] in (None, 1) else f"{row['policy'][:-1]}, rarity={row['rarity']:g})"
+        return f"`{policy}`" + ("" if row["format"] == "exact" else f", {row['format']}")
+
+    return {name: [row for row in rows if label(row) == name] for name in map(label, rows)}
+
+
+def endless(endless: Rows) -> str:
+    ends = [key for key in endless[0] if key.isdigit()]
+    body = ([row["cache"], *(f"{row[end]:,.1f}" for end in ends)] for row in endless)
+    return table(["Cache", *(tokens(int(end)) for end in ends)], body)
+
+
+def eval_picture(eval: Rows) -> str:
+    return "![KL against bytes for each setting](eval.png)"
