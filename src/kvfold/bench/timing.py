@@ -45,6 +45,7 @@ def microseconds(steps: Sequence[Callable[[], object]], device: torch.device) ->
     with torch.cuda.graph(graph):
         for _ in range(rounds):
             run()
+    time.sleep(0.05)  # a capture frees the allocator's spare memory, and timings right after that are erratic
     events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
     for event in events:
         for _ in range(4 // rounds):

@@ -64,6 +64,8 @@ def plan_step(
         plan, warps = (StepPlan(rows, 64, 4, 3, 168), 12) if rows < 16 else (StepPlan(rows, 64, 4, 3), 8)
     elif queries > 16:
         plan, warps = StepPlan(rows, 128, 2, 3), 8
+    elif spec.v.bits == 2 and rows < 16 and batch > 8:  # two warps would both unpack such narrow values
+        plan, warps = StepPlan(rows, 64, 1, 2), 8
     else:  # with 16 queries, arithmetic sets the pace
         plan, warps = StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8 if rows < 16 else 12
     block = min(plan.block, spec.page or plan.block)
