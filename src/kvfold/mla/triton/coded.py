@@ -12,7 +12,8 @@ import triton.language as tl
 
 from ...ops.triton.common import LOWEST, T, padded, product
 from ...ops.triton.online import PEAK
-from .pool import from_fp8, has_fp8, load_rope, rounded, starts
+from .numbers import from_fp8, has_fp8, rounded
+from .pool import load_rope, starts
 from .stretch import look_up, masked, slots_of
 
 

@@ -9,7 +9,8 @@ from ...ops.triton.common import T, padded
 from .. import record as names
 from ..record import Fields, Record
 from . import plans
-from .pool import decode, describe, load_latent, load_rope, rounded, starts, to_fp8, within
+from .numbers import rounded, to_fp8
+from .pool import decode, describe, load_latent, load_rope, starts, within
 
 LEAST_SCALE, LEAST_POWER = tl.constexpr(names.LEAST_SCALE), tl.constexpr(names.LEAST_POWER)
 

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from ...ops.triton.common import LOWEST, T, padded, product
 from ...ops.triton.online import weigh
-from .pool import decode, load_latent, load_rope, prefetch, rounded, within
+from .numbers import rounded
+from .pool import decode, load_latent, load_rope, prefetch, within
 from .stretch import look_up, masked, slots_of
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...ops.triton.common import LOG2E, LOWEST, T, padded
-from .pool import rounded
+from .numbers import rounded
 
 
 def merge(parts: Tensor, part_lse: Tensor, sink_logits: Tensor | None, out: Tensor, lse: Tensor) -> None:

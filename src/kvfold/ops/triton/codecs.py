@@ -107,7 +107,7 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
     low, high = tl.min(tl.where(real, x, float("inf")), 1), tl.max(tl.where(real, x, -float("inf")), 1)
     if KIND == FP8:
         scale = tl.maximum(tl.div_rn(tl.maximum(high, -low), 448.0), TINY)
-        codes = _fp8_bits(tl.div_rn(x, scale[:, None]))
+        codes = fp8_bits(tl.div_rn(x, scale[:, None]))
         tl.store(side.scales + records, scale + poison, mask)
     elif KIND == AFFINE:
         low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
@@ -172,7 +172,7 @@ def _round(x: T, low: T, high: T) -> T:
 
 
 @triton.jit
-def _fp8_bits(x: T) -> T:
+def fp8_bits(x: T) -> T:
     """Round to e4m3 with integer arithmetic: sm_80 has no instruction for it."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)

@@ -16,7 +16,7 @@ def attend_exact(
     """Write one part, for these slots of the exact buffer."""
     rows: tl.constexpr = PLAN.rows
     width: tl.constexpr = padded(SPEC.v.dim)
-    count, first = queries[3], queries[4]
+    count, first = queries.real, queries.first
     q, indices, exists, positions = load_queries(queries, head, SPEC, GROUP, rows, padded(SPEC.k.dim))
     top = tl.full((rows,), LOWEST, tl.float32)
     mass = tl.zeros((rows,), tl.float32)

@@ -51,23 +51,8 @@ def plan_step(
 
     `grain` is the greatest divisor that the capacity shares with `LONGEST_TILE`.
     """
-    queries, widest, overlaps = group * tokens, max(spec.k.dim, spec.v.dim), can_overlap(device)
-    rows, is_wide = min(1 << (queries - 1).bit_length(), 16), widest > 128
-    # `warps` on each processor. Eight keep up with memory, and at 168 registers leave room for the second launch.
-    if dtype == torch.float32:
-        plan, warps = StepPlan(rows, 16, 4, 1, least=8), 8
-    elif spec.k.kind == EXACT:
-        plan, warps = StepPlan(rows, 32, 4, 3) if is_wide else StepPlan(32 if queries > 16 else rows, 64, 4, 3), 8
-    elif spec.k.bits == 8:
-        plan, warps = StepPlan(rows, 64, 4, 3) if is_wide else StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8
-    elif is_wide:
-        plan, warps = (StepPlan(rows, 64, 4, 3, 168), 12) if rows < 16 else (StepPlan(rows, 64, 4, 3), 8)
-    elif queries > 16:
-        plan, warps = StepPlan(rows, 128, 2, 3), 8
-    elif spec.v.bits == 2 and rows < 16 and batch > 8:  # two warps would both unpack such narrow values
-        plan, warps = StepPlan(rows, 64, 1, 2), 8
-    else:  # with 16 queries, arithmetic sets the pace
-        plan, warps = StepPlan(rows, 64 if widest > 64 else 128, 2, 3, 168), 8 if rows < 16 else 12
+    queries, overlaps = group * tokens, can_overlap(device)
+    plan, warps = _tiling(spec, dtype, batch, queries)
     block = min(plan.block, spec.page or plan.block)
     plan = plan._replace(
         block=block,
@@ -82,6 +67,27 @@ def plan_step(
     if most // batch > 8:
         return plan, most, MergePlan(64, 4, overlaps)
     return plan, most, MergePlan(16, 1 if tokens <= 2 else 2, overlaps)  # many queries, with few parts each
+
+
+def _tiling(spec: Spec, dtype: torch.dtype, batch: int, queries: int) -> tuple[StepPlan, int]:
+    """A plan, and the warps to run on each processor.
+
+    Eight keep up with memory, and at 168 registers they leave room for the second launch. Twelve help where
+    arithmetic sets the pace.
+    """
+    rows, widest = min(1 << (queries - 1).bit_length(), 16), max(spec.k.dim, spec.v.dim)
+    if dtype == torch.float32:
+        return StepPlan(rows, 16, 4, 1, least=8), 8
+    if spec.k.kind == EXACT:
+        return StepPlan(rows, 32, 4, 3) if widest > 128 else StepPlan(32 if queries > 16 else rows, 64, 4, 3), 8
+    is_coarse = spec.k.bits < 8
+    if widest > 128:
+        return (StepPlan(rows, 64, 4, 3, 168), 12) if is_coarse and rows < 16 else (StepPlan(rows, 64, 4, 3), 8)
+    if is_coarse and queries > 16:
+        return StepPlan(rows, LONGEST_TILE, 2, 3), 8
+    if spec.v.bits == 2 and rows < 16 and batch > 8:  # two warps would both unpack such narrow values
+        return StepPlan(rows, 64, 1, 2), 8
+    return StepPlan(rows, 64 if widest > 64 else LONGEST_TILE, 2, 3, 168), 12 if is_coarse and rows == 16 else 8
 
 
 @cache

@@ -1,5 +1,7 @@
 """A tile of a KV head's queries: its query heads, times its few tokens."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -9,16 +11,23 @@ from .frame import GAIN, MEAN, load_row, rotate
 from .online import PEAK
 
 
+class Queries(NamedTuple):
+    source: T
+    begin: T  # the tile's first query, among the head's
+    tokens: T
+    real: T  # of the row's tokens
+    first: T  # the position of the first
+
+
 @triton.jit
 def load_queries(
     queries: T, head: T, SPEC: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> T:
     """[ROWS, WIDTH]; their indices among the head's queries; which exist; and their positions, -1 for padding."""
-    q, begin, tokens, count, first = queries
-    rows = begin + tl.arange(0, ROWS)
-    heads, is_real = head % SPEC.heads * GROUP + rows % GROUP, rows < count * GROUP
-    x = load_vectors(q, head // SPEC.heads, heads, rows // GROUP, is_real, SPEC.k.dim, WIDTH)
-    return x, rows, rows < tokens * GROUP, tl.where(is_real, first + rows // GROUP, -1)
+    rows = queries.begin + tl.arange(0, ROWS)
+    heads, is_real = head % SPEC.heads * GROUP + rows % GROUP, rows < queries.real * GROUP
+    x = load_vectors(queries.source, head // SPEC.heads, heads, rows // GROUP, is_real, SPEC.k.dim, WIDTH)
+    return x, rows, rows < queries.tokens * GROUP, tl.where(is_real, queries.first + rows // GROUP, -1)
 
 
 @triton.jit

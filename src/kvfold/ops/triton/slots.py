@@ -59,7 +59,7 @@ def attend_slots(
     for _ in tl.static_range(value_planes):
         out = out + (tl.zeros((value_words, rows), tl.float32),)
 
-    first, index = queries[4], tl.arange(0, block)
+    first, index = queries.first, tl.arange(0, block)
     steps = index.to(tl.int64) * (SPEC.heads if SPEC.token_major else 1)
     for tile in range(start, stop, block):
         if SPEC.window > 0:

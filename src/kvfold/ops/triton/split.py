@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .common import T, count_of, let_next_start, read_counters, wait_for_previous
 from .exact import attend_exact
+from .queries import Queries
 from .shares import exact_unit, find_stretch, lead_of, part_of, publish, slots_to_read
 from .slots import attend_slots
 
@@ -36,7 +37,7 @@ def split_kernel(
         low, high = tl.maximum(start - origin, 0), tl.minimum(start + size - origin, units)
         parts = scratch + batch * 4 + kv_head.to(tl.int64) * tokens * GROUP * (programs + 2 * batch) * (SPEC.v.dim + 4)
         stride = (programs + 2 * batch).to(tl.int64) * (SPEC.v.dim + 4)
-        queries = (q, tl.program_id(1) * PLAN.rows, tokens, count, first)
+        queries = Queries(q, tl.program_id(1) * PLAN.rows, tokens, count, first)
         if low < lead:
             attend_exact(
                 state, queries, k, v, parts + part_of(program, row, 0) * (SPEC.v.dim + 4), stride, head, length, floor,
