@@ -38,7 +38,7 @@ figures-render: $(VENV)/.ready
 
 $(VENV)/.peers: $(VENV)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
-	! command -v nvcc >/dev/null || $(BIN)/pip install -q flashinfer-python==0.6.18.post1  # it compiles its kernels
+	$(BIN)/python -c "import torch; exit(torch.cuda.is_available())" || $(BIN)/pip install -q flashinfer-python==0.6.18.post1
 	touch $@
 
 .venv-kvpress/.ready: Makefile

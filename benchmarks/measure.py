@@ -75,7 +75,8 @@ def _measure(suite: str, options: argparse.Namespace) -> Result:
     if suite == "wan":  # the example draws as it measures, so its result is the picture
         # Twice in one process, since the first chunk's time includes loading the kernels.
         run = f"runpy.run_path({str(ROOT / 'examples' / 'video.py')!r}, run_name='__main__')"
-        _output(suite, sys.executable, "-c", f"import runpy; {run}; {run}", options.into / "wan.png")
+        hide = "sys.modules['flashinfer'] = None"  # diffusers would import it, which fails with the GPU hidden
+        _output(suite, sys.executable, "-c", f"import runpy, sys; {hide}; {run}; {run}", options.into / "wan.png")
         return Result("python examples/video.py", describe(on_gpu=False), [])
     words = ["kvfold", "bench", suite, *["--small"] * options.small]
     if _runs_here(suite, options):
