@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from . import flashinfer
-from .peers import best_sdpa, copies_of, filled, random_tokens
+from .peers import attend_time, best_sdpa, copies_of, filled, random_tokens
 from .timing import CALLS, TOLERANCE, Row, microseconds, require_close
 
 SHAPES = ((16, 32768), (64, 4096), (8, 32768), (1, 131072), (1, 32768), (8, 4096), (32, 1024), (1, 512))
@@ -30,7 +30,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         for format in FORMATS:
             layers = filled(format, tokens + CALLS, pairs)
             error = require_close(format, layers[0].attend(q), wanted, TOLERANCE[format])
-            attend_us = microseconds([functools.partial(layer.attend, q) for layer in layers], device)
+            attend_us = attend_time(layers, q)
             step_us = microseconds([functools.partial(layer, q, new_k, new_v) for layer in layers], device)
             yield {
                 "shape": f"{batch} x {tokens}",

@@ -16,7 +16,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import for_model, generate
-from .models import fill, nbytes, random_llama, without_cudnn
+from ..hf.trial import bytes_of
+from .models import fill, random_llama, without_cudnn
 from .timing import Row, now, require_close
 
 SHAPES = ((1, 1024), (1, 32768), (1, 131072), (4, 32768), (8, 32768))
@@ -92,7 +93,7 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int, is_checked: bool = Fal
         )
     decode = now(ids.device) - first[0]
     if is_stock:
-        return Run(first[0] - start, decode, 0.0, nbytes(cache), "sdpa")
+        return Run(first[0] - start, decode, 0.0, bytes_of(cache), "sdpa")
     error = require_close(name, last[0][:1], _last_step(model, cache, ids), TOLERANCE) if is_checked else 0.0
     return Run(first[0] - start, decode, error, cache.nbytes, cache.backend + (" in a graph" if cache.replays else ""))
 

@@ -1,13 +1,12 @@
 """Decode attention at other head sizes and group sizes: 8 KV heads, 16 x 16K tokens, beside the fastest SDPA."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 import torch
 
-from .peers import best_sdpa, filled, random_tokens
-from .timing import TOLERANCE, Row, microseconds, require_close
+from .peers import attend_time, best_sdpa, filled, random_tokens
+from .timing import TOLERANCE, Row, require_close
 
 DIMS, GROUPS = (64, 128, 256), (1, 7, 8)
 FORMATS = ("exact", "int8", "int4")
@@ -22,7 +21,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         for format in FORMATS:
             layers = filled(format, tokens, pairs)
             error = require_close(format, layers[0].attend(q), wanted, TOLERANCE[format])
-            us = microseconds([functools.partial(layer.attend, q) for layer in layers], device)
+            us = attend_time(layers, q)
             yield {
                 "head_size": dim,
                 "group": group,

@@ -3,14 +3,13 @@
 `even_us` is for as many rows and tokens, all of one length, in a cache that just holds them.
 """
 
-import functools
 from collections.abc import Iterator
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from .peers import copies_of, filled, random_tokens
-from .timing import TOLERANCE, Row, microseconds, require_close
+from .peers import attend_time, copies_of, filled, random_tokens
+from .timing import TOLERANCE, Row, require_close
 
 # Each has its rows' lengths, and a capacity.
 CASES = {
@@ -34,9 +33,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         for format in ("int8", "int4"):
             layers = filled(format, capacity, [(k, v)] * copies, valid)
             error = require_close(format, layers[0].attend(q), wanted, TOLERANCE[format])
-            us, even_us = (
-                microseconds([functools.partial(layer.attend, q) for layer in timed], device)
-                for timed in (layers, filled(format, mean, [(k[:, :, :mean], v[:, :, :mean])] * copies))
-            )
+            us = attend_time(layers, q)
+            even_us = attend_time(filled(format, mean, [(k[:, :, :mean], v[:, :, :mean])] * copies), q)
             yield {"rows": name, "format": format, "us": us, "even_us": even_us, "ratio": us / even_us, "error": error}
             del layers

@@ -17,6 +17,7 @@ from .. import mla
 from ..mla import dispatch
 from ..mla.checks import PAGE_SIZE
 from ..mla.record import V3
+from .peers import copies_of
 from .timing import TOLERANCE, Row, microseconds, require_close
 
 EAGER = "PyTorch"
@@ -25,8 +26,7 @@ Steps = Sequence[Callable[[], Tensor]]
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for tokens in (256,) if small else (131072, 4096):
-        # Timing goes round several copies, so that the GPU's L2 cache does not hold the next one.
-        yield from _copies(tokens, 1 if small else 2**19 // tokens, device)
+        yield from _copies(tokens, copies_of(tokens, small), device)
     yield from _dense(*((1, 256) if small else (32, 16384)), device)
     yield _sparse(*((1, 64, 256) if small else (64, 2048, 16384)), device)
 

@@ -58,12 +58,6 @@ def fill(model: Any, cache: Any, batch: int, tokens: int) -> Any:
     return cache
 
 
-def nbytes(cache: Any) -> int:
-    if type(cache) is DynamicCache:
-        return sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
-    return int(cache.nbytes)
-
-
 def without_cudnn() -> Any:
     """cuDNN plans anew for every length, which makes the stock cache's decoding over twice as slow."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

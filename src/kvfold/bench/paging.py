@@ -4,7 +4,6 @@ Pages are 64 tokens, and are handed out in a random order. Each fork has written
 pool's pages in use and every other tensor.
 """
 
-import functools
 import random
 from collections.abc import Iterator
 
@@ -12,8 +11,8 @@ import torch
 
 from ..layer import KVLayer
 from ..layouts import Paged, Pool, Static
-from .peers import copies_of, random_tokens
-from .timing import Row, microseconds, require_close
+from .peers import attend_time, copies_of, random_tokens
+from .timing import Row, require_close
 
 SHAPES = ((16, 32768), (64, 4096), (1, 131072))
 FORMATS = ("exact", "int8", "int4")
@@ -33,7 +32,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
                 for layer in layers:
                     layer.append(k, v)
                 outputs.append(layers[0].attend(q))
-                times.append(microseconds([functools.partial(layer.attend, q) for layer in layers], device))
+                times.append(attend_time(layers, q))
             require_close(format, outputs[1], outputs[0], 0.01)
             yield _row(f"attention us, {batch} x {tokens}", format, *times)
 

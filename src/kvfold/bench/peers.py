@@ -43,6 +43,10 @@ def filled(format: str, capacity: int, pairs: Sequence[Sequence[Tensor]], valid:
     return layers
 
 
+def attend_time(layers: Sequence[KVLayer], q: Tensor) -> float:
+    return microseconds([functools.partial(layer.attend, q) for layer in layers], q.device)
+
+
 def best_sdpa(q: Tensor, pairs: Sequence[Sequence[Tensor]]) -> tuple[str, float, Tensor]:
     """The fastest way that SDPA has to attend as the newest tokens: its name, microseconds, and first output."""
     tokens, held = q.shape[2], pairs[0][0].shape[2]

@@ -26,21 +26,23 @@ PROMPT, TOKENS, TURNS = 1024, 16, 3
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     # A first turn compiles the kernels. The processes import side by side, and then wait to be timed one at a time.
-    names = CACHES if small else ("int4", *CACHES * TURNS)
+    warm_up = () if small else ("int4",)
+    names = (*warm_up, *CACHES * (1 if small else TURNS))
     with ExitStack() as stack:
         commands = ([sys.executable, "-m", __name__, name, str(device), str(int(small))] for name in names)
         processes = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for command in commands]
         for process in processes:
             cast(IO[bytes], process.stdout).readline()
-        clocks = [json.loads(process.communicate(b"go")[0]) for process in processes][not small :]
-    turns = [dict(zip(CACHES, pair, strict=True)) for pair in zip(clocks[::2], clocks[1::2], strict=True)]
-    firsts = {name: statistics.median(turn[name][0] for turn in turns) for name in CACHES}
+        clocks = [json.loads(process.communicate(b"go")[0]) for process in processes]
+    timed = list(zip(names, clocks, strict=True))[len(warm_up) :]
+    turns = {name: [clock for cache, clock in timed if cache == name] for name in CACHES}
+    firsts = {name: statistics.median(clock[0] for clock in turns[name]) for name in CACHES}
     for name in CACHES:
         yield {
             "cache": name,
             "first_token_s": firsts[name],
             "later_by_s": firsts[name] - firsts["DynamicCache"],
-            f"token_{TOKENS}_s": statistics.median(turn[name][-1] for turn in turns),
+            f"token_{TOKENS}_s": statistics.median(clock[-1] for clock in turns[name]),
         }
 
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import for_model, generate
+from ..hf.trial import bytes_of
 from ..policies import RKV, Auto, Policy
-from .models import fill, nbytes, random_llama, without_cudnn
+from .models import fill, random_llama, without_cudnn
 from .timing import Row, now, require_close
 
 # A step's activations and logits, and one layer's decoded keys while it evicts.
@@ -69,7 +70,7 @@ def _filled(model: Any, format: str, policy: Policy | None, seen: int) -> Any:
 
 def _room(device: torch.device, make: Callable[[], Any]) -> int:
     """The rows that free memory could hold. Running out lowers it from there."""
-    row = nbytes(make())
+    row = bytes_of(make())
     torch.cuda.empty_cache()
     return int((torch.cuda.mem_get_info(device)[0] - 1e9) / (row * 1.03 + SCRATCH_PER_ROW))
 
@@ -91,7 +92,7 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
     with without_cudnn():
         options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
         ids = method(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
-        times, size = [b - a for a, b in itertools.pairwise(clock)], nbytes(cache)
+        times, size = [b - a for a, b in itertools.pairwise(clock)], bytes_of(cache)
         if is_stock:
             return times, None, size
         cache.reorder([0])

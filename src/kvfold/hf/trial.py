@@ -68,9 +68,14 @@ def run(model: Any, cache: Any, script: Script) -> Outcome:
         do_sample=False, num_beams=1, logits_processor=[follow], output_logits=True, return_dict_in_generate=True,
         eos_token_id=[], pad_token_id=0, disable_compile=True, use_cache=True, cache_implementation=None,
     )  # fmt: skip
-    nbytes = cache.nbytes if isinstance(cache, ModelCache) else stock.nbytes(cache.layers)
+    nbytes = bytes_of(cache)
     guesses = model(ids[:, end - 1 :], past_key_values=cache).logits[0].argmax(-1).tolist()
     truth = ids[0].tolist()
     recalled = [all(guesses[column - end] == truth[column] for column in answer) for answer in script.answers]
     speed = (len(clock) - 1) / (clock[-1] - clock[0])
     return Outcome(torch.cat(output.logits).float().log_softmax(-1), sum(recalled) / len(recalled), nbytes, speed)
+
+
+def bytes_of(cache: Any) -> int:
+    """Of kvfold's cache, or of one of transformers' own."""
+    return cache.nbytes if isinstance(cache, ModelCache) else stock.nbytes(cache.layers)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .common import LOG2E, LOWEST, T, load_vectors, padded, product, strided
+from .online import weigh
 from .plans import plan_scores
 
 
@@ -49,8 +50,7 @@ def normalize_kernel(
         slots = start + tl.arange(0, PLAN.block)
         keys = load_vectors(k, head // heads, head % heads, slots, slots < tokens, DIM, padded(DIM))
         logits = _logits(keys, tile, slots, ends, scale, MERGED)
-        new_top = tl.maximum(top, tl.max(logits, 0))
-        top, mass = new_top, mass * tl.exp2(top - new_top) + tl.sum(tl.exp2(logits - new_top[None, :]), 0)
+        _, _, top, mass = weigh(logits, top, mass)
     first = (split * (tl.num_programs(0) // tiles) + head).to(tl.int64) * rows
     tl.store(parts + first + index, (top + tl.log2(mass)) / LOG2E, index < rows)
 
