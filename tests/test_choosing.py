@@ -7,7 +7,7 @@ import torch
 
 import kvfold
 from kvfold import CacheError
-from kvfold.sizes import parse_bytes, parse_tokens
+from kvfold.io.sizes import parse_bytes, parse_tokens
 from models import MIXED, SMALL, prompt, tiny
 from test_families import FAMILIES
 from test_latent_models import LATENT

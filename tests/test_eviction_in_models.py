@@ -16,7 +16,7 @@ POLICIES = [RKV, SnapKV, KeyDiff, Streaming, Auto]
 
 
 def held(cache):
-    return [layer.read()[2] for layer in cache._core]
+    return [layer.read()[2] for layer in cache.core]
 
 
 @pytest.mark.parametrize("kind", POLICIES)
@@ -75,15 +75,13 @@ def test_chunks_second_turns_and_saving(tmp_path, family, changes):
     cache, generate = kvfold.for_model(model, "int4", Auto(24, **SMALL)), functools.partial(kvfold.generate, model)
     ids = run(generate, prompt(70), cache, new=4, prefill_chunk_size=20).sequences
     assert held(cache)[-1].shape[2] == 24 + 3
-    assert [layer.policy is None for layer in cache._core] == [
-        layer.layout != kvfold.Growable() for layer in cache._core
-    ]
+    assert [layer.policy is None for layer in cache.core] == [layer.layout != kvfold.Growable() for layer in cache.core]
     cache.save(tmp_path / "cache", ids)
-    ids, nbytes = torch.cat([ids, prompt(15)["input_ids"]], 1), cache._core.nbytes
+    ids, nbytes = torch.cat([ids, prompt(15)["input_ids"]], 1), cache.core.nbytes
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     loaded = kvfold.load(tmp_path / "cache", model)
     assert_same_run(run(generate, inputs, loaded), run(generate, inputs, cache), 0)
-    assert cache._core.nbytes == nbytes and held(cache)[-1][0, 0, -1] == 74 + 15 + 10
+    assert cache.core.nbytes == nbytes and held(cache)[-1][0, 0, -1] == 74 + 15 + 10
 
 
 def test_drafts_count_as_steps():

@@ -70,7 +70,7 @@ def test_the_default_is_the_656_byte_record(backend):
     assert kl(forced_logits(model, ids, cache), wanted) < 2e-3
     assert cache.nbytes == 32 * 656 + 12 and cache.backend == backend
     latents = torch.cat([stock.layers[0].keys, stock.layers[0].values], 3)
-    assert torch.equal(cache._core[0].key_codes[:, :, :20], mla.quantize(latents[:, :, :20], backend=backend))
+    assert torch.equal(cache.core[0].key_codes[:, :, :20], mla.quantize(latents[:, :, :20], backend=backend))
 
 
 @pytest.mark.parametrize("format", ["exact", "fp8"])

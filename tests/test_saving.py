@@ -151,7 +151,7 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
 
     (cache := Cache([KVLayer()])).save(path)
     before = path.read_bytes()
-    monkeypatch.setattr("kvfold.saving.save_file", fill_the_disk)
+    monkeypatch.setattr("kvfold.io.files.save_file", fill_the_disk)
     with pytest.raises(CacheError, match="No space"):
         cache.save(path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])

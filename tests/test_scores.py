@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import published
 from kvfold import RKV, Auto, KeyDiff, KVLayer, Policy, Rotary, SnapKV, Streaming, ops
+from kvfold.eviction.selection import select
 from kvfold.ops import reference
-from kvfold.ops.selection import select
 from oracle import DEVICE, captured, cut, tokens
 
 SIX_KEYS = [(1, 0), (2, 0), (0, 1), (-1, 0), (3, 4), (1, 0)]

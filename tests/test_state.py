@@ -84,7 +84,7 @@ def test_copies_share_nothing(duplicate):
     feed(twin, tokens(3))
     twin.crop(-20), twin.reset()
     assert_unchanged(cache, before)
-    assert twin[0]._ticket.key != cache[0]._ticket.key
+    assert twin[0].layer_id.key != cache[0].layer_id.key
 
 
 @pytest.mark.parametrize("format", ["exact", "int4", "plain-int8"])

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import kvfold
-from kvfold import CacheError, saving
+from kvfold import CacheError
+from kvfold.io import files
 from kvfold.video import ChunkCache, ChunkLayer, Compress, Roll
 from kvfold.video.saving import snapshot
 from oracle import DEVICE, assert_close, tokens
@@ -91,7 +92,7 @@ def written():
 def test_a_description_that_does_not_fit_is_refused(written, tmp_path, index, change):
     saved = snapshot(written)
     saved.description["video"][index] |= change
-    saving.write(tmp_path / "video", saved)
+    files.write(tmp_path / "video", saved)
     with pytest.raises(CacheError, match="Cannot load"):
         load(tmp_path / "video")
 
@@ -110,7 +111,7 @@ def test_a_description_that_does_not_fit_is_refused(written, tmp_path, index, ch
 )
 def test_damaged_tensors_are_refused(written, tmp_path, damage):
     damage(saved := snapshot(written))
-    saving.write(tmp_path / "video", saved)
+    files.write(tmp_path / "video", saved)
     with pytest.raises(CacheError, match="damaged"):
         load(tmp_path / "video")
 

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import mla, video
     from .cache import Cache
-    from .conversion import convert
     from .errors import CacheError
     from .formats import Format, Rotary
     from .hf import for_model, generate
-    from .layer import KVLayer
+    from .layer import KVLayer, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
     from .ops.update_cache import update_cache
@@ -45,11 +44,10 @@ __all__ = [
 # Names load on first use, so that importing the package, or asking the command for help, needs no torch.
 _HOMES = {
     "cache": ("Cache",),
-    "conversion": ("convert",),
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
     "hf": ("for_model", "generate"),
-    "layer": ("KVLayer",),
+    "layer": ("KVLayer", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),
     "ops.update_cache": ("update_cache",),

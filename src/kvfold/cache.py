@@ -1,15 +1,18 @@
 """The layers of one model, changed together."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from . import checks, saving
 from .errors import CacheError, require_int
-from .layer import KVLayer
-from .pooling import require_pages
+from .io import files
+from .layer import KVLayer, changing, checks, plan_crop, plan_join, plan_prepare, plan_reorder, require_pages, saving
+from .layouts import Pool
+from .mla.layer import LatentLayer
+from .policies import Policy
 
 Layer = TypeVar("Layer", bound=Any)
 
@@ -66,31 +69,43 @@ class Cache(LayerList[KVLayer]):
     def prepare(self, tokens: int = 1) -> bool:
         """`KVLayer.prepare` for every layer. True if a graph must be captured again."""
         require_int("tokens", tokens, 0)
-        plans = [layer._plan_prepare(tokens) for layer in self]
-        for batch in {layer._require_held("prepare").batch for layer in self if layer._pages is not None}:
-            require_pages((x for x in self if x._require_held("prepare").batch == batch), batch, tokens, is_step=True)
+        plans = [plan_prepare(layer, tokens) for layer in self]
+        for batch in {layer.store.require_spec("prepare").batch for layer in self if layer.layout.geometry.page}:
+            require_pages(
+                (x for x in self if x.store.require_spec("prepare").batch == batch), batch, tokens, is_step=True
+            )
         return any([commit() for commit in plans])
 
     def crop(self, tokens: int) -> None:
         """`crop(-n)` drops the newest n tokens of each row, in every layer or in none."""
-        for commit in [layer._plan_crop(checks.crop_count(tokens, layer.lengths)) for layer in self]:
-            commit()
+        self._commit([plan_crop(layer, checks.crop_count(tokens, layer.lengths)) for layer in self])
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Row i becomes a copy of old row `rows[i]`."""
-        batches = {layer: layer._held.batch for layer in self if layer._held is not None}
-        if batches:
-            indices = checks.row_indices(rows, min(batches.values()))
-            for layer in batches:
-                layer._reorder(indices)
+        if batches := [layer.store.spec.batch for layer in self if layer.store.spec is not None]:
+            indices = checks.row_indices(rows, min(batches))
+            self._commit([plan_reorder(layer, indices) for layer in self])
 
     def join(self, other: Self) -> None:
         """Add copies of `other`'s rows after these, in every layer or in none."""
         if not isinstance(other, Cache) or len(other) != len(self):
             raise CacheError(f"join takes another Cache of {len(self)} layers.")
-        for commit in [ours._plan_join(theirs) for ours, theirs in zip(self, other, strict=True)]:
-            commit()
+        self._commit([plan_join(ours, theirs) for ours, theirs in zip(self, other, strict=True)])
 
-    def save(self, path: saving.File) -> None:
+    def save(self, path: files.File) -> None:
         """Write the cache to a file, atomically. `kvfold.load(path)` opens it."""
-        saving.write(path, saving.snapshot(list(self)))
+        files.write(path, saving.snapshot(list(self)))
+
+    def _commit(self, commits: list[Callable[[], None]]) -> None:
+        with changing(*(layer.mark for layer in self)):
+            for commit in commits:
+                commit()
+
+
+def restore_layer(
+    saved: files.Saved, index: int, device: torch.device | str, backend: str | None, policy: Policy | None,
+    pool: Pool | None,
+) -> KVLayer:  # fmt: skip
+    """Call it within `files.reading`, which turns what a damaged file raises into a `CacheError`."""
+    kind = LatentLayer if saved.description["layers"][index]["latent"] else KVLayer
+    return saving.restore(kind, saved, index, device, backend, policy, pool)

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import saving
-from .cache import Cache
+from .cache import Cache, restore_layer
 from .errors import CacheError
 from .formats import Format
+from .io import files
 from .layouts import Pool
 from .policies import Policy
 from .video.saving import restore as restore_video
 
 
 def load(
-    path: saving.File,
+    path: files.File,
     model: nn.Module | None = None,
     *,
     format: str | Format | None = None,
@@ -31,7 +31,7 @@ def load(
     must be the file's; a policy of your own class must be given. Paged layers are saved as growable ones, and with
     a `pool` every growable layer without a window is put into it. Their bits need pages of the same size.
     """
-    with saving.reading(path) as saved:
+    with files.reading(path) as saved:
         is_video = "video" in saved.description
         if is_video and (model, policy, pool) != (None, None, None):
             raise CacheError("It is a video cache, which takes no model, policy or pool.")
@@ -44,7 +44,7 @@ def load(
         if is_video:
             return restore_video(saved, device, backend)
         if model is None:
-            return Cache(saving.restore(saved, index, device, backend, policy, pool) for index in range(len(entries)))
+            return Cache(restore_layer(saved, index, device, backend, policy, pool) for index in range(len(entries)))
         from .hf.loading import restore
 
         return restore(saved, model, backend, policy, pool)

@@ -42,11 +42,11 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     for held in HELD:
         full = DynamicCache(config=config)
         cache: Any = for_model(model, "int8")
-        for index, layer in enumerate(cache._core):
+        for index, layer in enumerate(cache.core):
             k, v = torch.randn(2, 1, config.num_key_value_heads, held, config.head_dim)
             layer.append(k, v)
             full.update(*layer.read()[:2], index)
-        cache._columns.move(held)
+        cache.count_written(held)
         steps = {
             "peer": functools.partial(stock, token, past_key_values=full),
             "int8": functools.partial(model, token, past_key_values=cache),

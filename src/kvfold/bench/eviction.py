@@ -77,18 +77,18 @@ def _attention_inputs(model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor, Ten
 
 def _after(model: Any, prompt: list[tuple[Tensor, Tensor, Tensor]], format: str, policy: Policy | None) -> Any:
     cache: Any = for_model(model, format, policy)
-    for layer, (q, k, v) in zip(cache._core, prompt, strict=True):
+    for layer, (q, k, v) in zip(cache.core, prompt, strict=True):
         layer.append(k, v, q=q)
-    cache._columns.move(PROMPT)
+    cache.count_written(PROMPT)
     return cache
 
 
 def _decode(model: Any, cache: Any, ids: Tensor, format: str, policy: Policy | None) -> Tensor:
     """In format exact, the steps between two evictions give the same results in one call."""
     size = 1 if format != "exact" else STEPS if policy is None else policy.interval
-    for layer in cache._core:
-        if layer._schedule is not None:
-            layer._schedule.longest_step = size
+    for layer in cache.core:
+        if layer.evictor is not None:
+            layer.evictor.longest_step = size
     states = [model.model(part, past_key_values=cache).last_hidden_state for part in ids.split(size, 1)]
     return model.lm_head(torch.cat(states, 1)).log_softmax(-1)  # type: ignore[no-any-return]
 

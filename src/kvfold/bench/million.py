@@ -30,7 +30,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     generate(model, ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
     peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
 
-    layer = cache._core[-1]
+    layer = cache.core[-1]
     q = torch.randn(1, config.num_attention_heads, 1, config.head_dim, dtype=model.dtype, device=device)
     keys, values, _ = layer.read()
     yield {

@@ -52,9 +52,9 @@ def fill(model: Any, cache: Any, batch: int, tokens: int) -> Any:
         if is_stock:
             cache.update(k, v, index)
         else:
-            cache._core[index].append(k, v, q=None if cache.policy is None else random(config.num_attention_heads))
+            cache.core[index].append(k, v, q=None if cache.policy is None else random(config.num_attention_heads))
     if not is_stock:
-        cache._columns.move(tokens)
+        cache.count_written(tokens)
     return cache
 
 

@@ -19,7 +19,7 @@ CHUNK = 256
 
 def hidden_states(model: Any, format: str, ids: Tensor, prompt: int) -> Tensor:
     """The last hidden states of a Llama that gets a short `prompt`, and the rest of `ids` one by one."""
-    layers = for_model(model, format)._columns.layers
+    layers = for_model(model, format).core
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> tuple[Tensor, None]:
         return _as_if_stepped(layers[module.layer_idx], q, k, v, prompt).transpose(1, 2), None

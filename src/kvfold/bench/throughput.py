@@ -97,7 +97,7 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
             return times, None, size
         cache.reorder([0])
         stock = DynamicCache()
-        for index, layer in enumerate(cache._core):
+        for index, layer in enumerate(cache.core):
             stock.update(*(x[:, :, :-1] for x in layer.read()[:2]), index)
         wanted = model(ids[:1, -2:-1], past_key_values=stock, position_ids=ids.new_tensor([[seen + steps]])).logits
     return times, require_close("eviction", last[0], wanted[:, -1], TOLERANCE), size

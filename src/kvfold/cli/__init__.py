@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import CacheError
-from ..sizes import parse_bytes, parse_tokens
+from ..io.sizes import parse_bytes, parse_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

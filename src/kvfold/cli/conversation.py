@@ -65,7 +65,7 @@ class Conversation:
     def _follow(self, policy: Policy | None) -> None:
         """An endless stream has no limit, as long as what it holds and one chunk stay within the context."""
         self.chunk = CHUNK
-        if policy is not None and policy._renumbers:
+        if policy is not None and policy.renumbers:
             self.prompter.limit = sys.maxsize
             self.chunk = max(min(CHUNK, self.prompter.context - policy.budget - policy.interval), 1)
 
@@ -101,7 +101,7 @@ class Conversation:
             self.model.base_model(ids[:, start : start + self.chunk], past_key_values=self.cache)
 
     def _report(self, times: list[float]) -> None:
-        tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache._unpacked()
+        tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache.unpacked_size()
         graph = ", CUDA graph" if self.cache.replays else ""
         policy = self.cache.policy
         keeping = "" if policy is None else f", {type(policy).__name__} keeping {policy.budget:,}"

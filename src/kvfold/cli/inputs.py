@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import header
 from ..errors import CacheError
-from ..sizes import parse_tokens
+from ..io import header
+from ..io.sizes import parse_tokens
 
 
 def read_document(path: Path | None) -> str:

@@ -25,7 +25,7 @@ class Rotary:
         object.__setattr__(self, "interleaved", interleaved)
 
 
-def turn(x: Tensor, shifts: Tensor, rotary: Rotary) -> Tensor:
+def apply_rope(x: Tensor, shifts: Tensor, rotary: Rotary) -> Tensor:
     """Keys or queries [..., dim] as they would be `shifts` [...] positions later."""
     pairs = len(rotary.frequencies)
     first, second = slice(pairs), slice(pairs, 2 * pairs)

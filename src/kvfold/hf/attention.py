@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .. import compiled, ops
+from .. import ops
 from ..errors import CacheError
+from ..layer import compiled
 from . import delegation, latent
 from .layer import Handle
 from .masks import PREFIX, LazyMask, make_mask
@@ -69,5 +70,5 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
     if entry.is_latent:
         out = latent.attend(module, q, handle, padding, scale)
     else:
-        out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, keep=handle.uses == 0)
+        out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, write_kv=handle.uses == 0)
     return out.transpose(1, 2).to(device).contiguous(), None

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import Cache as TransformersCache
 
-from .. import checks, compiled, ops, saving
+from .. import ops
 from ..cache import Cache
 from ..errors import CacheError
 from ..formats import Format
+from ..io import files
+from ..layer import checks, compiled, plan_crop
 from ..policies import Policy
 from . import stock
 from .columns import Columns
@@ -37,7 +39,7 @@ class ModelCache(TransformersCache):
 
     def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: Origin) -> None:
         super().__init__(layers=layers)
-        self._columns, self._config, self._core = columns, config, Cache(columns.layers)
+        self._columns, self._config, self.core = columns, config, Cache(columns.layers)
         self._first = next(layer for layer in layers if isinstance(layer, ModelLayer))
         self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if stock.is_recurrent(x)}
         self._origin = origin
@@ -49,15 +51,15 @@ class ModelCache(TransformersCache):
 
     def __repr__(self) -> str:
         policy = "" if self.policy is None else f", {self.policy}"
-        return f"ModelCache({len(self._core)} layers, {self.format.name}{policy}, {self._columns.seen} columns)"
+        return f"ModelCache({len(self.core)} layers, {self.format.name}{policy}, {self._columns.seen} columns)"
 
     @property
     def format(self) -> Format:
-        return self._core[0].format
+        return self.core[0].format
 
     @property
     def policy(self) -> Policy | None:
-        return next((layer.policy for layer in self._core if layer.policy), None)
+        return next((layer.policy for layer in self.core if layer.policy), None)
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
         """Decoded keys and values by column, a layer at a time."""
@@ -68,12 +70,12 @@ class ModelCache(TransformersCache):
     def nbytes(self) -> int:
         """All memory held, recurrent state and the record of padding included."""
         mask = self._columns.mask
-        return self._core.nbytes + stock.nbytes(self._stock) + (0 if mask is None else mask.nbytes)
+        return self.core.nbytes + stock.nbytes(self._stock) + (0 if mask is None else mask.nbytes)
 
     @property
     def backend(self) -> str | None:
         """What ran: `"triton"`, `"numba"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
-        return self._core.backend and self._core.backend + ("+delegated" if self._columns.delegated else "")
+        return self.core.backend and self.core.backend + ("+delegated" if self._columns.delegated else "")
 
     @property
     def attention_mask(self) -> Tensor | None:
@@ -86,7 +88,7 @@ class ModelCache(TransformersCache):
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         layer = layer if isinstance(layer, ModelLayer) else self._first
         if compiled.is_traced():
-            return _count_columns(layer._ticket.number)
+            return _count_columns(layer.layer_id.number)
         seen = self._seen_on_device
         if seen is not None and (self._rehearsing or ops.is_recording(seen.device)):
             return seen
@@ -102,7 +104,7 @@ class ModelCache(TransformersCache):
         """Count the tokens of the next graph replay, and grow or refuse. True if the graph must be captured again."""
         self._columns.require_even()
         self._columns.require_room(tokens)
-        moved = self._core.prepare(tokens)
+        moved = self.core.prepare(tokens)
         self._publish_length()
         self._columns.valid_at = self._columns.seen
         self._columns.move(tokens)
@@ -110,7 +112,7 @@ class ModelCache(TransformersCache):
 
     def reset(self) -> None:
         """Forget every token. Preallocated layers keep their memory, and so their CUDA graph."""
-        self._core.reset()
+        self.core.reset()
         self._columns.reset()
         self.input_ids = None
         for index, blank in self._blank.items():
@@ -123,7 +125,7 @@ class ModelCache(TransformersCache):
         stock.require_croppable(self._stock, count)
         if count:
             counts = self._columns.real_among_last(count, self._batch)
-            for commit in [layer._plan_crop(counts) for layer in self._core]:
+            for commit in [plan_crop(layer, counts) for layer in self.core]:
                 commit()
             self._columns.move(-count)
             if self.input_ids is not None:
@@ -136,7 +138,7 @@ class ModelCache(TransformersCache):
         if self._columns.seen:
             indices = checks.row_indices(rows, self._batch)
             self._columns.require_rows(len(indices))
-            self._core.reorder(indices.cpu())
+            self.core.reorder(indices.cpu())
             for layer in self._stock:
                 layer.reorder_cache(indices)
             if (mask := self._columns.mask) is not None:
@@ -156,8 +158,8 @@ class ModelCache(TransformersCache):
             self._columns.require_room(other._columns.seen - self._columns.seen)
             batch, joining = self._batch if self._columns.seen else 0, other._batch
             self._columns.require_rows(batch + joining)
-            self._core.join(other._core)
-            self._columns.join(batch, other._columns, joining, self._core[0]._require_held("join").device)
+            self.core.join(other.core)
+            self._columns.join(batch, other._columns, joining, self.core[0].store.require_spec("join").device)
             self.input_ids = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -175,17 +177,17 @@ class ModelCache(TransformersCache):
         """An independent copy."""
         return copy.deepcopy(self)
 
-    def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
+    def save(self, path: files.File, input_ids: Tensor | None = None) -> None:
         """Write the cache to a file, atomically. `input_ids`, such as `generate()` returned, travel with it."""
-        saving.write(path, snapshot(self, input_ids))
+        files.write(path, snapshot(self, input_ids))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device, or to the dtype that the model now has."""
-        self._core.to(*args, **kwargs)
+        self.core.to(*args, **kwargs)
         for layer in self._stock:
             stock.move(layer, *args, **kwargs)
         if self._columns.mask is not None:
-            self._columns.mask = self._columns.mask.to(self._core[0]._require_held("to").device)
+            self._columns.mask = self._columns.mask.to(self.core[0].store.require_spec("to").device)
         self._graph = self._seen_on_device = None
         return self
 
@@ -198,14 +200,18 @@ class ModelCache(TransformersCache):
             twin.__dict__.update(copy.deepcopy(self.__dict__ | own, memo))
         return twin
 
-    def _unpacked(self) -> tuple[int, torch.dtype]:
+    def count_written(self, columns: int) -> None:
+        """Count columns that were written straight to `core`'s layers, as a benchmark's random tokens are."""
+        self._columns.move(columns)
+
+    def unpacked_size(self) -> tuple[int, torch.dtype]:
         """The bytes that the stock cache would take for the same columns, and its dtype."""
-        total = self.nbytes - self._core.nbytes
+        total = self.nbytes - self.core.nbytes
         for entry in self.layers:
             if isinstance(entry, ModelLayer):
-                spec, batch, dtype, _ = entry.layer._require_held("This")
+                kv, batch, dtype, _ = entry.layer.store.require_spec("This")
                 kept = min(self._columns.seen, entry.window - 1) if entry.window else self._columns.seen
-                total += batch * kept * spec.heads * (spec.k.dim + spec.v.dim) * dtype.itemsize
+                total += batch * kept * kv.heads * (kv.k.dim + kv.v.dim) * dtype.itemsize
         return total, dtype
 
     @property
@@ -214,11 +220,11 @@ class ModelCache(TransformersCache):
 
     @property
     def _batch(self) -> int:
-        return self._core[0]._require_held("This").batch
+        return self.core[0].store.require_spec("This").batch
 
     def _publish_length(self) -> None:
         if self._seen_on_device is None:
             with torch.inference_mode(False):
-                device = self._core[0]._require_held("prepare").device
+                device = self.core[0].store.require_spec("prepare").device
                 self._seen_on_device = torch.zeros((), dtype=torch.int64, device=device)
         self._seen_on_device.fill_(self._columns.seen)

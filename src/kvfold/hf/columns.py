@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CacheError
-from ..layer import KVLayer
-from ..pooling import require_pages
+from ..layer import KVLayer, require_pages
 
 _STOPPED = "A step stopped partway, after the cache had begun to change. It is unusable until reset()."
 _WAY_ON = (
@@ -86,15 +85,15 @@ class Columns:
     def _require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
         self.require_room(tokens)
         self.require_rows(batch)
-        held = self.layers[0]._held
-        if self.seen and held is not None and batch != held.batch:
-            raise CacheError(f"The cache holds batch size {held.batch}, but these tokens have batch size {batch}.")
+        spec = self.layers[0].store.spec
+        if self.seen and spec is not None and batch != spec.batch:
+            raise CacheError(f"The cache holds batch size {spec.batch}, but these tokens have batch size {batch}.")
         if mask is not None and mask.shape != (batch, self.seen + tokens):
             raise CacheError(
                 f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.seen} cached and {tokens} "
                 f"new tokens need {[batch, self.seen + tokens]}. {_WAY_ON}"
             )
-        if any(layer._shape.page for layer in self.layers):
+        if any(layer.layout.geometry.page for layer in self.layers):
             require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.seen :].sum(1))
 
     def require_continuation(self, positions: Tensor) -> None:
@@ -117,8 +116,8 @@ class Columns:
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
-            if not (layer._shape.grows or layer._shape.window or layer.policy):
-                layer._needed(tokens, None if valid is None else valid.sum(1))
+            if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.policy):
+                layer.store.needed(tokens, None if valid is None else valid.sum(1))
                 break
         self.valid, self.valid_at = valid, self.seen
         if valid is not None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
-from .. import saving
 from ..cache import Cache
 from ..formats import Format
+from ..io import files
 from ..policies import Policy
 from . import stock
 from .cache import ModelCache
@@ -47,8 +47,8 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return self.self_attention_cache.attention_mask  # type: ignore[no-any-return]
 
     @property
-    def _core(self) -> Cache:
-        return self.self_attention_cache._core  # type: ignore[no-any-return]
+    def core(self) -> Cache:
+        return self.self_attention_cache.core  # type: ignore[no-any-return]
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]
@@ -77,11 +77,11 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return twin
 
-    def save(self, path: saving.File, input_ids: Tensor | None = None) -> None:
+    def save(self, path: files.File, input_ids: Tensor | None = None) -> None:
         saved = snapshot(self.self_attention_cache, input_ids)
         for index, layer in enumerate(self.cross_attention_cache.layers):
             saved.tensors.update({f"cross.{index}.keys": layer.keys, f"cross.{index}.values": layer.values})
-        saving.write(path, saved)
+        files.write(path, saved)
 
     def _restore_cross(self, tensors: dict[str, Tensor]) -> None:
         for index in range(len(tensors) // 2):

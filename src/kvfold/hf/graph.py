@@ -88,7 +88,7 @@ class Replayer:
             self.cache.prepare(1)
             for name, x in tensors.items():
                 recording.inputs[name].copy_(x)
-            epochs = [layer._epoch for layer in self.cache._columns.layers]
+            epochs = [layer.store.epoch for layer in self.cache._columns.layers]
             if recording.epochs != epochs:
                 self._capture(recording, maskless | recording.inputs)
                 recording.epochs = epochs

@@ -22,6 +22,10 @@ class Origin(NamedTuple):
     weights: dict[str, Tensor]  # a sample
 
 
+def origin_of(model: nn.Module, decoder: Any, facts: dict[str, Any]) -> Origin:
+    return Origin(facts, str(decoder.dtype), sample_weights(decoder))
+
+
 def settings(config: Any) -> dict[str, Any]:
     return {name: value for name in _SETTINGS if isinstance(value := vars(config).get(name), int | float | str)}
 

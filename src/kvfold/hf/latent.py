@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compiled, ops
+from .. import ops
 from ..errors import CacheError
+from ..layer import compiled
 from ..ops.state import FEW
 from .layer import Handle
 

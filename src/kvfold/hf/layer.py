@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from .. import compiled, ops
+from .. import ops
 from ..errors import CacheError
-from ..mla.layer import LatentLayer
+from ..layer import compiled, read_at, require_fit
 from .columns import Columns
 from .masks import OURS, PREFIX
 
@@ -65,12 +65,12 @@ class ModelLayer(CacheLayerMixin):
         """`window` is the model's own for this layer, and `uses` counts the layers that attend its tokens."""
         self.columns, self.index, self.layer = columns, index, columns.layers[index]
         self.config, self.window, self.uses, self.is_chunked = config, window, uses, is_chunked
-        self.is_sliding, self.is_latent = window is not None, isinstance(self.layer, LatentLayer)
-        self._ticket = compiled.Ticket(self)
+        self.is_sliding, self.is_latent = window is not None, self.layer.is_latent
+        self.layer_id = compiled.LayerId(self)
 
     @property
     def is_initialized(self) -> bool:
-        return self.layer._held is not None
+        return self.layer.store.spec is not None
 
     @property
     def keys(self) -> Tensor | None:
@@ -85,8 +85,8 @@ class ModelLayer(CacheLayerMixin):
 
     def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
         """Assisted decoding is about to check drafts, which count as decode steps."""
-        if self.layer._schedule is not None:
-            self.layer._schedule.longest_step = MOST_DRAFTS
+        if self.layer.evictor is not None:
+            self.layer.evictor.longest_step = MOST_DRAFTS
 
     def get_seq_length(self) -> int:
         return self.columns.counts[self.index]
@@ -107,7 +107,7 @@ class ModelLayer(CacheLayerMixin):
         return self.decoded(None, key_states, value_states, None, True, "models that do their own attention")
 
     def decoded(
-        self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, keep: bool, reason: str | None
+        self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, write_kv: bool, reason: str | None
     ) -> tuple[Tensor, Tensor]:
         """Keys and values by column, as a full cache would have them, for the model's own attention.
 
@@ -115,7 +115,7 @@ class ModelLayer(CacheLayerMixin):
         """
         if compiled.is_traced() or ops.is_recording(k.device):
             raise CacheError(f"kvfold cannot compile or capture {reason}.")
-        if self.layer.layout._shape.window not in (0, self.window):
+        if self.layer.layout.geometry.window not in (0, self.window):
             raise CacheError(f"A window of kvfold's own cannot be combined with {reason}. Leave the window out.")
         if self.columns.may_have_evicted(self.get_seq_length()):
             raise CacheError(f"Eviction cannot be combined with {reason}: each head keeps its own tokens.")
@@ -124,22 +124,22 @@ class ModelLayer(CacheLayerMixin):
             self.columns.delegate(reason)
         keys, values = k, v
         if self.get_seq_length():
-            self.layer._accept(k, v, valid)
+            require_fit(self.layer, k, v, valid)
             keys, values = (torch.cat(pair, 2) for pair in zip(self._by_column(), (k, v), strict=True))
-        if keep:
-            self.layer._append(k, v, valid, q)
+        if write_kv:
+            self.layer.append(k, v, valid, q=q)
             self.columns.counts[self.index] += k.shape[2]
         return keys, values
 
-    def _attend(
+    def attend_eagerly(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         if ops.is_recording(k.device):  # `prepare` does the counting
             valid = None if mask is None else mask[:, -k.shape[2] :]
-            return self.layer._attend(q, k, v, valid, scale, softcap, sink_logits, keep)
-        out = self.layer._attend(q, k, v, self._begin(k, mask), scale, softcap, sink_logits, keep)
-        if keep:
+            return self.layer.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
+        out = self.layer.attend_eagerly(q, k, v, self._begin(k, mask), scale, softcap, sink_logits, write_kv)
+        if write_kv:
             self.columns.counts[self.index] += k.shape[2]
         return out
 
@@ -153,6 +153,6 @@ class ModelLayer(CacheLayerMixin):
         return None if self.columns.valid is None else self.columns.valid.to(k.device)
 
     def _by_column(self) -> tuple[Tensor, Tensor]:
-        held = self.layer._require_held("Reading")
-        real = self.columns.real(held.batch, held.device, self.get_seq_length())
-        return self.layer._at(torch.where(real, real.cumsum(1) - 1, -1))
+        spec = self.layer.store.require_spec("Reading")
+        real = self.columns.real(spec.batch, spec.device, self.get_seq_length())
+        return read_at(self.layer, torch.where(real, real.cumsum(1) - 1, -1))

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import saving
+from ..cache import restore_layer
 from ..errors import CacheError
+from ..io import files
 from ..layouts import Pool
 from ..policies import Policy
 from . import identity, stock
@@ -14,20 +15,17 @@ from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
 
 
-def restore(
-    saved: saving.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None
-) -> Any:
+def restore(saved: files.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None) -> Any:
     plan, about = Plan(model), saved.description.get("model")
     if about is None:
         raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
     identity.require_same(plan.facts, about["facts"], plan.decoder, saved.under("weights."))
     devices = _devices(plan.decoder, len(plan.layers))
     layers = [
-        saving.restore(saved, place, devices[index], backend, policy, pool)
-        for place, index in enumerate(plan.attention)
+        restore_layer(saved, place, devices[index], backend, policy, pool) for place, index in enumerate(plan.attention)
     ]
     for layer, rotary in zip(layers, plan.rotaries, strict=True):
-        identity.require_same_rotary(rotary, layer._rotary)
+        identity.require_same_rotary(rotary, layer.rotary)
     cache = plan.assemble(layers, about["max_tokens"], about.get("most_rows"))
     cache._columns.move(about["columns"])
     if "mask" in saved.tensors:

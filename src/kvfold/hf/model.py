@@ -10,12 +10,12 @@ from torch import nn
 
 from ..errors import CacheError, require_int
 from ..formats import Format
+from ..io.sizes import parse_bytes
 from ..layer import KVLayer
 from ..layouts import Growable, Layout, Ring, Static, window_pattern
 from ..mla.layer import LatentLayer
 from ..policies import Policy
 from ..policies.policy import require_policy
-from ..sizes import parse_bytes
 from . import stock
 from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
@@ -69,7 +69,7 @@ def for_model(
             "kvfold chose %s: %s of the %s bytes allowed.", setting, f"{nbytes:,}", f"{most:,}"
         )
     layers = make(format, policy)
-    if policy is not None and all(layer._shape.window for layer in layers):
+    if policy is not None and all(layer.layout.geometry.window for layer in layers):
         warnings.warn(f"Every layer keeps a window, so {type(policy).__name__} evicts nothing.", stacklevel=2)
     return plan.finish(plan.assemble(layers, max_tokens, most_rows))
 
@@ -97,7 +97,7 @@ def make_layers(
     ]
     policies = _policies(policy, plan, layouts)
     rotaries = plan.rotaries
-    if policy is not None and policy._renumbers:
+    if policy is not None and policy.renumbers:
         context = getattr(plan.text, "max_position_embeddings", None)
         if context is not None and policy.budget + policy.interval > context:
             raise CacheError(
@@ -120,7 +120,7 @@ def _policies(policy: Policy | None, plan: Plan, layouts: list[Layout]) -> list[
     require_policy(policy)
     if plan.always_delegates:
         raise CacheError("The model does its own attention, which cannot follow eviction. Leave the policy out.")
-    return [None if isinstance(x, Layout) and x._shape.window else policy for x in layouts]
+    return [None if isinstance(x, Layout) and x.geometry.window else policy for x in layouts]
 
 
 def _layout(

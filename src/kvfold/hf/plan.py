@@ -59,7 +59,7 @@ class Plan:
         for place, (index, window) in enumerate(zip(self.attention, self.windows, strict=True)):
             is_chunked = window is not None and window == getattr(self.text, "attention_chunk_size", None)
             self.layers[index] = ModelLayer(columns, place, self.decoder.config, window, self._uses(index), is_chunked)
-        origin = identity.Origin(self.facts, str(self.decoder.dtype), identity.sample_weights(self.decoder))
+        origin = identity.origin_of(self.model, self.decoder, self.facts)
         return ModelCache(self.layers, columns, self.decoder.config, origin)
 
     def finish(self, cache: ModelCache) -> ModelCache | EncoderDecoderModelCache:

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from ..errors import CacheError
 from ..formats import Rotary
-from ..formats.rotary import turn
+from ..formats.rotary import apply_rope
 
 PROBE_SHIFT = 37
 
@@ -41,7 +41,7 @@ def probe_rotaries(decoder: Any, indices: Sequence[int], guesses: Sequence[Rotar
         first, later = cache.layers[index].keys.float()
         frequencies, shift = guess.frequencies if guess else (), torch.tensor(PROBE_SHIFT, device=first.device)
         options = (Rotary(frequencies), Rotary(frequencies, interleaved=True), Rotary(()))
-        errors = [float((turn(first, shift, option) - later).norm() / later.norm()) for option in options]
+        errors = [float((apply_rope(first, shift, option) - later).norm() / later.norm()) for option in options]
         if not min(errors) < 0.05:
             raise CacheError(f"renumber cannot reproduce how layer {index} turns its keys by position. {way_out}")
         found.append(options[errors.index(min(errors))])

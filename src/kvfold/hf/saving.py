@@ -4,15 +4,16 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .. import saving
 from ..errors import CacheError
+from ..io import files
+from ..layer import saving
 from . import stock
 
 if TYPE_CHECKING:
     from .cache import ModelCache
 
 
-def snapshot(cache: "ModelCache", input_ids: Tensor | None) -> saving.Saved:
+def snapshot(cache: "ModelCache", input_ids: Tensor | None) -> files.Saved:
     columns = cache._columns
     columns.require_whole()
     if input_ids is None and columns.valid_at is None:  # those of a loaded file hold until the next step

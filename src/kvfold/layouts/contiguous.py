@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..errors import require_int
-from .layout import Layout, Shape
+from .layout import Geometry, Layout
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Static(Layout):
         require_int("capacity", self.capacity, 1)
 
     @cached_property
-    def _shape(self) -> Shape:
-        return Shape(self.capacity)
+    def geometry(self) -> Geometry:
+        return Geometry(self.capacity)
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Ring(Layout):
         require_int("slack", self.slack, 0)
 
     @cached_property
-    def _shape(self) -> Shape:
-        return Shape(self.sinks + self.window + self.slack, self.window, self.sinks)
+    def geometry(self) -> Geometry:
+        return Geometry(self.sinks + self.window + self.slack, self.window, self.sinks)
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Growable(Layout):
             require_int("window", self.window, 1)
 
     @cached_property
-    def _shape(self) -> Shape:
-        return Shape(self.window, self.window or 0, grows=True)
+    def geometry(self) -> Geometry:
+        return Geometry(self.window, self.window or 0, grows=True)
 
     def _slots_for(self, tokens: int) -> int:
         if self.doubling or tokens <= 512:

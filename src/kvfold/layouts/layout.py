@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..errors import CacheError
 
 
-class Shape(NamedTuple):
+class Geometry(NamedTuple):
     """All that the layer needs to know of a layout."""
 
     most: int | None  # slots that a row can come to have
@@ -27,12 +27,12 @@ class Layout(ABC):
 
     @cached_property
     @abstractmethod
-    def _shape(self) -> Shape: ...
+    def geometry(self) -> Geometry: ...
 
     def _slots_for(self, tokens: int) -> int:
         """The slots to allocate for a row of `tokens` tokens."""
-        assert self._shape.most is not None
-        return self._shape.most
+        assert self.geometry.most is not None
+        return self.geometry.most
 
 
 def require_layout(layout: object) -> None:

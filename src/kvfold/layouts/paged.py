@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..errors import CacheError, require_int
-from .layout import Layout, Shape
+from .layout import Geometry, Layout
 
 PAGE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 
@@ -99,8 +99,8 @@ class Paged(Layout):
             raise CacheError(f"Paged takes a kvfold.Pool(pages), not {self.pool!r}.")
 
     @cached_property
-    def _shape(self) -> Shape:
-        return Shape(None, grows=True, page=self.pool.page_size)
+    def geometry(self) -> Geometry:
+        return Geometry(None, grows=True, page=self.pool.page_size)
 
     def _slots_for(self, tokens: int) -> int:
         """Only the block table grows, so it may as well double."""

@@ -6,16 +6,16 @@ from typing import NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from .. import buffers, checks, ops, padding
+from .. import ops
 from ..errors import CacheError
+from ..eviction.schedule import Schedule
 from ..formats import Format
-from ..layer import KVLayer
+from ..layer import KVLayer, buffers, checks, padding
+from ..layer.storage import Held
 from ..layouts import Layout
 from ..ops.addresses import chunk_positions, in_pool, taken
 from ..ops.state import LENGTH, Bounds, Chunk, Spec, State
 from ..policies import Policy
-from ..schedule import Schedule
-from ..storage import Held
 from . import dispatch, operators
 from .record import Record
 
@@ -26,12 +26,14 @@ class LatentLayer(KVLayer):
     Queries are absorbed ones, as wide as the two together, and the output is as wide as a latent.
     """
 
+    is_latent = True
+
     def _configure(
         self, format: Format, layout: Layout, policy: Policy | None, earlier: Schedule | None = None
     ) -> None:
         if format.name not in ("exact", "fp8"):
             raise CacheError(f'A latent cache has the formats "exact" and "fp8", not {format.name!r}.')
-        if policy is not None or layout._shape.window:
+        if policy is not None or layout.geometry.window:
             raise CacheError("A latent cache keeps every token: it takes no policy and no window.")
         dispatch.require_backend(self._backend)
         super()._configure(format, layout, None)
@@ -65,12 +67,12 @@ class LatentLayer(KVLayer):
     def _ops(self) -> ModuleType:
         return cast(ModuleType, _Records(self._backend))
 
-    def _attend(
+    def attend_eagerly(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
-        scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         """Stores first, so a token sees its own record."""
-        if not keep or softcap is not None or sink_logits is not None:
+        if not write_kv or softcap is not None or sink_logits is not None:
             raise CacheError("A latent layer attends only for its model. Load the file with kvfold.load(path, model).")
         k, v, valid, held = self._accept(k, v, valid)
         spec, record = held.spec, _record(held.spec)

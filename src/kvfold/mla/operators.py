@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gradients import tracked, without_backward
+from ..ops.gradients import tracked, without_backward
 from .dispatch import operator, run
 from .record import Record, Selection, empty_pages, fields, separate_fields
 

@@ -1,4 +1,4 @@
-"""Eviction policies: a score for each token. `ops.selection` and `eviction` do the rest."""
+"""Eviction policies: a score for each token. `eviction.selection` and `eviction` do the rest."""
 
 from .auto import Auto
 from .keydiff import KeyDiff

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from ..errors import CacheError, require_int
-from ..formats.rotary import turn
+from ..formats.rotary import apply_rope
 from .policy import MOST_SPARE, Policy
 from .tokens import Tokens
 
@@ -75,11 +75,11 @@ def _forecast(tokens: Tokens) -> Tensor | None:
     if tokens._queries is None:
         return None
     vectors, ages, _ = tokens._queries
-    if tokens._rotary is None:
+    if tokens.rotary is None:
         return tokens._received(vectors, tokens.counts[:, 0] - ages, merged=1, power=2).sqrt()
     # Spread evenly, and unrelated to how old a query is.
     ahead = 1 + ages * 37 % HORIZON
-    turned = turn(vectors, (ages + ahead)[:, None], tokens._rotary)
+    turned = apply_rope(vectors, (ages + ahead)[:, None], tokens.rotary)
     return tokens._received(turned, tokens.counts[:, 0], merged=1, power=2).sqrt()
 
 

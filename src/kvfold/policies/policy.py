@@ -59,7 +59,7 @@ class Policy(ABC):
         return self.recent
 
     @property
-    def _renumbers(self) -> bool:
+    def renumbers(self) -> bool:
         return False
 
     def _drawn_ages(self, counts: "Tensor", tokens: int) -> "Tensor | None":

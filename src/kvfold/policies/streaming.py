@@ -20,7 +20,7 @@ class Streaming(Policy):
     renumber: bool = False
 
     @property
-    def _renumbers(self) -> bool:
+    def renumbers(self) -> bool:
         return self.renumber and self.sinks > 0
 
     def score(self, tokens: Tokens) -> Tensor:

@@ -33,7 +33,7 @@ class Tokens:
         queries: Queries | None, earlier: Tensor | None, rotary: Rotary | None,
     ) -> None:  # fmt: skip
         self._backend, self._decode = backend, decode
-        self._queries, self._earlier, self._rotary = queries, earlier, rotary
+        self._queries, self._earlier, self.rotary = queries, earlier, rotary
         self.positions, self.real = positions, positions[:, :1] >= 0
         self.counts = self.real.sum(2, keepdim=True)
 

@@ -1,7 +1,7 @@
 """The video layers of one model, changed together."""
 
 from ..cache import LayerList
-from ..saving import File, write
+from ..io.files import File, write
 from .layer import ChunkLayer
 
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from .. import checks, ops
+from .. import ops
 from ..errors import CacheError, require_int
 from ..formats import Format
-from ..gradients import tracked
-from ..storage import Held
+from ..layer import checks
+from ..layer.storage import Held
+from ..ops.gradients import tracked
 from .policies import Compress, Roll, require_fit
 from .storage import ChunkStorage
 from .timeline import Timeline
@@ -49,7 +50,7 @@ class ChunkLayer(ChunkStorage):
             raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
         timeline = Timeline(chunk_tokens, max_chunks, max_active, evicts=policy is not None)
         super().__init__(timeline, format.name if isinstance(format, Format) else format, policy, backend)
-        self._token_axis = token_axis
+        self.token_axis = token_axis
 
     @property
     def policy(self) -> Compress | Roll | None:
@@ -148,7 +149,7 @@ class ChunkLayer(ChunkStorage):
         return copy.deepcopy(self)
 
     def _accept(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Held]:
-        q, k, v = (checks.heads_first(name, x, self._token_axis) for name, x in (("q", q), ("k", k), ("v", v)))
+        q, k, v = (checks.heads_first(name, x, self.token_axis) for name, x in (("q", q), ("k", k), ("v", v)))
         checks.keys_and_values(k, v)
         _require_eager(k.device)
         held = self._history._fit(k.shape[0], k.shape[1], k.shape[3], v.shape[3], k)
@@ -186,7 +187,7 @@ class ChunkLayer(ChunkStorage):
         return keys, values
 
     def _outward(self, x: Tensor) -> Tensor:
-        return x if self._token_axis == 2 else x.transpose(1, 2)
+        return x if self.token_axis == 2 else x.transpose(1, 2)
 
 
 def _require_eager(device: torch.device) -> None:

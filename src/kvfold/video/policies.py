@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d
 
 from ..errors import CacheError, require_int
-from ..ops.selection import select
+from ..eviction.selection import select
 from ..policies import Tokens
 
 _UNITS = ("token", "frame", "chunk")

@@ -5,9 +5,10 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from .. import saving
+from ..cache import restore_layer
 from ..errors import require_int
-from ..saving import Saved
+from ..io.files import Saved
+from ..layer import saving
 from .cache import ChunkCache
 from .layer import ChunkLayer
 from .policies import Compress, Roll
@@ -23,14 +24,14 @@ def snapshot(layers: ChunkCache) -> Saved:
         policy = layer.policy and {"kind": kind, "settings": asdict(layer.policy)}
         description["video"].append(
             {name: getattr(line, name) for name in ("chunk_tokens", "max_chunks", "max_active")}
-            | {"token_axis": layer._token_axis, "policy": policy, "chunks": line.ids, "clean": line.clean}
+            | {"token_axis": layer.token_axis, "policy": policy, "chunks": line.ids, "clean": line.clean}
         )
         tensors |= {f"video.{index}.{name}": x.to("cpu", copy=True) for name, x in _live_views(layer).items()}
     return Saved(description, tensors)
 
 
 def restore(saved: Saved, device: torch.device | str, backend: str | None) -> ChunkCache:
-    """Call it within `saving.reading`, which turns what a damaged file raises into a `CacheError`."""
+    """Call it within `files.reading`, which turns what a damaged file raises into a `CacheError`."""
     count = len(saved.description["video"])
     if count != len(saved.description["layers"]):
         raise ValueError("its two lists of layers differ in length")
@@ -49,7 +50,7 @@ def _live_views(layer: ChunkLayer) -> dict[str, Tensor]:
 
 
 def _restore_layer(saved: Saved, index: int, device: torch.device | str, backend: str | None) -> ChunkLayer:
-    entry, stored = saved.description["video"][index], saving.restore(saved, index, device, backend, None, None)
+    entry, stored = saved.description["video"][index], restore_layer(saved, index, device, backend, None, None)
     policy = entry["policy"] and _POLICIES[entry["policy"]["kind"]](**entry["policy"]["settings"])
     sizes = (entry["chunk_tokens"], entry["max_chunks"])
     layer = ChunkLayer(

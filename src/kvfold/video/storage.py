@@ -14,10 +14,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..buffers import Description
 from ..formats import Format
+from ..layer.buffers import Description
+from ..layer.storage import Held
 from ..layouts import Ring, Static
-from ..storage import Held
 from .history import History
 from .policies import Compress, Roll, sink_tokens
 from .timeline import Timeline

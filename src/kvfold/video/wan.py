@@ -56,7 +56,7 @@ class Processor:
         q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
         # Under autocast the norms give fp32, and the values are halves.
         q, k = (_turn(x, *rotary_emb).to(v.dtype) for x in (q, k))
-        axis = self.layer._token_axis
+        axis = self.layer.token_axis
         out = self.layer(*(x.transpose(1, axis) for x in (q, k, v)), self.chunk).transpose(1, axis).flatten(2)
         for module in attn.to_out:
             out = module(out)

@@ -15,7 +15,7 @@ from .memory import Layer, address, describe_layer, describe_tokens
 ATTENDING, PACKING = 0.2, 10
 
 
-def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, keep: bool) -> Tensor:
+def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool) -> Tensor:
     q, k, v, counts = chunk = _dense(chunk)
     assert q is not None
     batch, query_heads, tokens, _ = q.shape
@@ -33,7 +33,7 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     )  # fmt: skip
     launch(launching.attend, heads * splits, threads, layer, call)
     launch(launching.merge, heads, 1, layer, call)
-    if keep:
+    if write_kv:
         _store(state, spec, chunk, bounds, layer)
     return out.to(q.dtype).transpose(1, 2)
 

@@ -16,8 +16,8 @@ from .unpack import packed_at
 BLOCK_ELEMENTS = 2**20
 
 
-def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, keep: bool) -> Tensor:
-    """Attention of a few queries over what is held and the chunk. With `keep`, the chunk is then stored."""
+def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool) -> Tensor:
+    """Attention of a few queries over what is held and the chunk. With `write_kv`, the chunk is then stored."""
     q, k, v, counts = chunk
     assert q is not None
     batch, _, tokens, _ = q.shape
@@ -49,7 +49,7 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     total = _unfold(total, tokens)
     if softmax.sink_logits is not None:
         total = _merge(total, Partial(q.new_zeros(()), softmax.sink_logits.float()[:, None]))
-    if keep:
+    if write_kv:
         store(state, spec, chunk, bounds)
     return total.out.to(q.dtype)
 

@@ -14,8 +14,8 @@ from .shares import MOST_LEAD
 from .split import split_kernel
 
 
-def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, keep: bool) -> Tensor:
-    """Attention of a few queries over what is held and the chunk. With `keep`, the chunk is then stored."""
+def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool) -> Tensor:
+    """Attention of a few queries over what is held and the chunk. With `write_kv`, the chunk is then stored."""
     assert chunk.q is not None
     batch, query_heads, tokens, _ = chunk.q.shape
     group, capacity = query_heads // spec.heads, state.capacity
@@ -36,9 +36,9 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     )  # fmt: skip
     # Tokens before heads, which is the order that the output projection wants.
     out = chunk.q.new_empty((batch, tokens, query_heads, spec.v.dim))
-    limit = bounds.limit if keep else None
+    limit = bounds.limit if write_kv else None
     launch(
-        merge_kernel, (batch * (query_heads * tokens + spec.heads * keep), 1, 1),
+        merge_kernel, (batch * (query_heads * tokens + spec.heads * write_kv), 1, 1),
         (state, q, k, v, chunk.counts, scratch, softmax.sink_logits, out, batch, tokens, capacity, programs, limit),
         (spec, group, merge), num_warps=merge.warps, launch_pdl=merge.overlaps,
     )  # fmt: skip

@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Self
 
-from .errors import CacheError
-from .formats import Format, Rotary
-from .layouts import Layout
-from .policies import Policy
-from .policies.policy import require_policy
+from ..errors import CacheError
+from ..formats import Format, Rotary
+from ..layouts import Layout
+from ..policies import Policy
+from ..policies.policy import require_policy
 
 
 class Schedule:
@@ -26,16 +26,16 @@ class Schedule:
         if policy is None:
             return None
         require_policy(policy)
-        shape = layout._shape
+        shape = layout.geometry
         if shape.window:
             warnings.warn(
                 f"{layout} keeps its window, so {type(policy).__name__} evicts nothing from it.", stacklevel=5
             )
         if shape.window or (shape.most is not None and shape.most <= policy.budget):
             return None
-        if policy._renumbers and rotary is None:
+        if policy.renumbers and rotary is None:
             raise CacheError("renumber turns keys by the model's RoPE. Pass rotary=kvfold.Rotary(frequencies).")
-        if policy._renumbers and format.name != "exact" and format.sinks < policy.sinks:
+        if policy.renumbers and format.name != "exact" and format.sinks < policy.sinks:
             raise CacheError(
                 f"renumber needs its {policy.sinks} sinks exact, and {format} has {format.sinks}. "
                 f"Use Format({format.name!r}, sinks={policy.sinks})."

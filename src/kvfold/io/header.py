@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from .errors import CacheError
+from ..errors import CacheError
 
 VERSION = 2
 _VERSION_KEY, _DESCRIPTION_KEY = "kvfold_version", "kvfold"

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from . import reference
+from .addresses import chunk_positions, first_query, history_positions, history_ranges, is_viewable, visible
 from .gradients import tracked, without_backward
-from .ops import reference
-from .ops.addresses import chunk_positions, first_query, history_positions, history_ranges, is_viewable, visible
-from .ops.state import FEW, Bounds, Chunk, Partial, Softmax, Spec, State
+from .state import FEW, Bounds, Chunk, Partial, Softmax, Spec, State
 
 # The most history that is decoded at once.
 BLOCK_BYTES = 2**26
@@ -18,18 +18,18 @@ MASK_ELEMENTS = 2**23
 
 
 def attend(
-    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, keep: bool
+    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
 ) -> Tensor:
-    """Attend the history and the chunk's own tokens; then, with `keep`, store them."""
+    """Attend the history and the chunk's own tokens; then, with `write_kv`, store them."""
     q, k, v, counts = chunk
     assert q is not None
     needs_grad = tracked(q, k, v, softmax.sink_logits)
     if needs_grad and backend is not reference:
         with torch.no_grad():
-            out = attend(backend, state, spec, chunk, softmax, bounds, keep)
+            out = attend(backend, state, spec, chunk, softmax, bounds, write_kv)
         return without_backward(out, needs_grad)
     if torch.compiler.is_exporting():  # the one way that has no branch on the number of tokens
-        return backend.step(state, spec, chunk, softmax, bounds, keep)
+        return backend.step(state, spec, chunk, softmax, bounds, write_kv)
 
     tokens, end = q.shape[2], bounds.longest + q.shape[2]
     prefers_sdpa = not backend.__name__.endswith("triton")
@@ -39,18 +39,18 @@ def attend(
     if fits_sdpa and sees_all and bounds.longest == 0 and tokens > 1:
         assert k is not None and v is not None
         out = sdpa(q, k, v, is_causal=True, scale=softmax.scale, enable_gqa=True)
-    elif fits_sdpa and is_dense and tokens == 1 and is_viewable(spec) and keep and not needs_grad:
+    elif fits_sdpa and is_dense and tokens == 1 and is_viewable(spec) and write_kv and not needs_grad:
         # The very call that a full cache makes, so that the result has the same bits.
         backend.store(state, spec, chunk, bounds)
         keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]
         return sdpa(q, keys, values, scale=softmax.scale, enable_gqa=True)
     elif tokens <= FEW:
-        return backend.step(state, spec, chunk, softmax, bounds, keep)
+        return backend.step(state, spec, chunk, softmax, bounds, write_kv)
     elif fits_sdpa and prefers_sdpa and _fits_one_mask(q, state, spec, bounds):
         out = _masked_sdpa(backend, state, spec, chunk, softmax, bounds)
     else:
         out = _in_blocks(backend, state, spec, chunk, softmax, bounds)
-    if keep:
+    if write_kv:
         backend.store(state, spec, chunk, bounds)
     return out
 

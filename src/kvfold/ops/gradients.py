@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import CacheError
+from ..errors import CacheError
 
 
 def tracked(*inputs: Tensor | None) -> list[Tensor]:

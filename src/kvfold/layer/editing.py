@@ -7,12 +7,13 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from . import buffers, checks, decoded, ops
-from .errors import CacheError
-from .layouts import Growable, Paged
-from .ops import reference
-from .ops.addresses import exact_floor, oldest_held
-from .ops.reference.refill import refill
+from .. import ops
+from ..errors import CacheError
+from ..layouts import Growable, Paged
+from ..ops import reference
+from ..ops.addresses import exact_floor, oldest_held
+from ..ops.reference.refill import refill
+from . import buffers, checks, decoded
 from .pages import Pages
 from .planning import Planning
 
@@ -20,6 +21,7 @@ from .planning import Planning
 class Editing(Planning):
     def reset(self) -> None:
         """Forget every token. A growable or paged layer gives back its memory; the others keep their addresses."""
+        self.mark.depth = 0
         self._range[:] = 0, 0
         if self._schedule is not None:
             self._schedule.reset()
@@ -119,7 +121,7 @@ class Editing(Planning):
         """Check a `join`, and return the function that makes it."""
         if type(other) is not type(self):
             raise CacheError(f"join takes another {type(self).__name__}, not {type(other).__name__}.")
-        for name in ("format", "layout", "policy", "_rotary"):
+        for name in ("format", "layout", "policy", "rotary"):
             if (ours := getattr(self, name)) != (theirs := getattr(other, name)):
                 raise CacheError(f"Rows can join only with the same {name.lstrip('_')}: {theirs} is not {ours}.")
         parts = [(x, x._held) for x in (self, other) if x._held is not None and any(x.lengths)]
@@ -211,3 +213,28 @@ class Editing(Planning):
             with torch.inference_mode(False):
                 self._install(held, self._tensors | buffers.widened(own, held.spec, self.capacity))
             self._recount()
+
+
+# Makes a change that has been checked. Call it within `changing(layer.mark)`.
+Commit = Callable[[], None]
+
+
+def plan_crop(layer: Editing, counts: Sequence[int]) -> Commit:
+    layer.mark.require_clear()
+    return layer._plan_crop(counts)
+
+
+def plan_reorder(layer: Editing, rows: Tensor) -> Commit:
+    layer.mark.require_clear()
+    return lambda: None if layer._held is None else layer._reorder(rows)
+
+
+def plan_join(layer: Editing, other: Editing) -> Commit:
+    layer.mark.require_clear()
+    return layer._plan_join(other)
+
+
+def plan_prepare(layer: Editing, tokens: int) -> Callable[[], bool]:
+    """Its commit marks for itself, since a policy's score may fail in it and must leave the layer usable."""
+    layer.mark.require_clear()
+    return layer._plan_prepare(tokens)

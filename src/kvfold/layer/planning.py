@@ -6,10 +6,11 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from . import buffers, ops
-from .errors import CacheError, require_int
-from .eviction import Eviction
-from .ops.state import NO_LIMIT, Bounds, Chunk
+from .. import ops
+from ..errors import CacheError, require_int
+from ..ops.state import NO_LIMIT, Bounds, Chunk
+from . import buffers
+from .evicting import Eviction
 from .pooling import Pooling, require_pages
 from .storage import Held
 
@@ -56,7 +57,7 @@ class Planning(Pooling):
 
     def _plan_prepare(self, tokens: int) -> Callable[[], bool]:
         """Check a `prepare`, and return the function that makes it."""
-        held, epoch, needed = self._require_held("prepare"), self._epoch, self._needed(tokens)
+        held, epoch, needed = self._require_held("prepare"), self._epoch, self.needed(tokens)
         if self._schedule is not None:
             self._schedule.require_spare(self._range[1], tokens)
 
@@ -72,7 +73,7 @@ class Planning(Pooling):
         return commit
 
     def _plan_write(self, held: Held, needed: int, tokens: int, counts: Tensor | None, is_step: bool) -> None:
-        """All that a write needs from the host, once `_needed` has let it pass. Refusals come first."""
+        """All that a write needs from the host, once `needed` has let it pass. Refusals come first."""
         added = require_pages([self], held.batch, tokens, counts, is_step) if self._shape.page else []
         self._make_room(held, needed)
         if added:
@@ -80,7 +81,7 @@ class Planning(Pooling):
         if is_step:
             self._evict_if_due(tokens)
 
-    def _needed(self, tokens: int, counts: Tensor | None = None, may_wait: bool = False) -> int:
+    def needed(self, tokens: int, counts: Tensor | None = None, may_wait: bool = False) -> int:
         """The longest row after a write, or a bound on it. Refuses a write that cannot fit."""
         needed, shape = self._range[1] + tokens, self._shape
         if self._schedule is not None:  # an eviction goes by the bound, and it is never full
@@ -110,7 +111,7 @@ class Planning(Pooling):
             if held == self._held:
                 self._install(held, buffers.widened(self._tensors, held.spec, slots))
             else:
-                tensors = buffers.allocate(self._describe(held, slots), held.spec, held.device, self._rotary)
+                tensors = buffers.allocate(self._describe(held, slots), held.spec, held.device, self.rotary)
                 if held.spec.page:
                     self._bind_pool(held)
                 self._install(held, tensors)
@@ -141,7 +142,7 @@ class Planning(Pooling):
         budget = schedule.policy.budget
         if longest > budget:
             with ops.running_on(held.device):
-                eviction = Eviction(self._ops, held.spec, held.dtype, schedule.policy, self._rotary, schedule.scale)
+                eviction = Eviction(self._ops, held.spec, held.dtype, schedule.policy, self.rotary, schedule.scale)
                 source = draft or (self._tensors if pages is None else self._copied(longest))
                 eviction.run(self._tensors if pages is None else source, source, longest, chunk)
             if pages is not None:

@@ -1,40 +1,25 @@
-"""The saved-cache file: safetensors, with a JSON description in its metadata. `docs/files.md` defines it."""
+"""A layer in a saved file."""
 
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from . import buffers, decoded, header, layouts
-from .errors import CacheError
-from .formats import Format, Rotary
+from .. import layouts
+from ..errors import CacheError
+from ..formats import Format, Rotary
+from ..io.files import Saved
+from ..layouts import Paged, Pool
+from ..ops.addresses import exact_positions, if_held
+from ..ops.state import PARTNER, Spec
+from ..policies import BUILT_IN, Policy
+from . import buffers, decoded
 from .layer import KVLayer
-from .layouts import Paged, Pool
-from .mla.layer import LatentLayer
-from .ops.addresses import exact_positions, if_held
-from .ops.state import PARTNER, Spec
-from .policies import BUILT_IN, Policy
 from .storage import Held
 
-File = str | os.PathLike[str]
-
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-class Saved(NamedTuple):
-    description: dict[str, Any]
-    tensors: dict[str, Tensor]
-
-    def under(self, prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
 
 
 def snapshot(layers: Sequence[KVLayer]) -> Saved:
@@ -48,9 +33,9 @@ def snapshot(layers: Sequence[KVLayer]) -> Saved:
         entry = {
             "format": asdict(layer.format),
             "layout": {"kind": kind} | asdict(layer.layout),
-            "token_axis": layer._token_axis,
-            "rotary": layer._rotary and asdict(layer._rotary),
-            "latent": isinstance(layer, LatentLayer),
+            "token_axis": layer.token_axis,
+            "rotary": layer.rotary and asdict(layer.rotary),
+            "latent": layer.is_latent,
             "policy": _describe_policy(layer),
             "held": None,
         }
@@ -93,42 +78,18 @@ def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
     return tensors
 
 
-def write(path: File, saved: Saved) -> None:
-    """Readers see the old file or the whole new one, whatever happens in between."""
-    path = Path(path).resolve()
-    metadata = header.encode(saved.description)
-    tensors = {name: x.detach().cpu().contiguous() for name, x in saved.tensors.items()}
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvfold-") as folder:
-            draft = Path(folder, path.name)
-            save_file(tensors, draft, metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
-
-
-@contextmanager
-def reading(path: File) -> Iterator[Saved]:
-    """The file's contents. Whatever is found wrong with them, here or by the caller, is a `CacheError`."""
-    header.require_file(path)
-    try:
-        with safe_open(path, "pt") as file, torch.inference_mode(False):
-            description = header.decode(file.metadata() or {})
-            yield Saved(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-    except CacheError as error:
-        raise CacheError(f"Cannot load {path}. {error}") from None
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
-        raise CacheError(f"Cannot load {path}: it is cut short, damaged or no saved cache ({error}).") from error
-
-
 def restore(
-    saved: Saved, index: int, device: torch.device | str, backend: str | None, policy: Policy | None, pool: Pool | None
+    kind: type[KVLayer],
+    saved: Saved,
+    index: int,
+    device: torch.device | str,
+    backend: str | None,
+    policy: Policy | None,
+    pool: Pool | None,
 ) -> KVLayer:
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
-    layer = (LatentLayer if entry["latent"] else KVLayer)(
+    layer = kind(
         Format(**entry["format"]),
         layouts.SAVED[settings.pop("kind")](**settings),
         entry["policy"] and _restore_policy(entry["policy"], policy),
@@ -152,7 +113,7 @@ def restore(
         if (schedule := layer._schedule) is not None:
             schedule.steps = max(int(entry["policy"]["steps"]), longest - schedule.policy.budget, 0)
             schedule.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
-    if pool is not None and layer.layout._shape.most is None:
+    if pool is not None and layer.layout.geometry.most is None:
         layer._enter_pool(Paged(pool, token_major=layer.layout.token_major))
     return layer
 

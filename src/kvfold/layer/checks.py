@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .errors import CacheError
-from .ops.state import Softmax
+from ..errors import CacheError
+from ..ops.state import Softmax
 
 if TYPE_CHECKING:
     from .storage import Held

@@ -6,13 +6,13 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from .formats import Format, Rotary
-from .formats.frame import neutral_frame
-from .layouts.layout import Shape
-from .ops.ledger import Ledger
-from .ops.reference.codecs import fields
-from .ops.state import EXACT, Paging, Side, Spec, State
-from .policies import Policy
+from ..formats import Format, Rotary
+from ..formats.frame import neutral_frame
+from ..layouts.layout import Geometry
+from ..ops.ledger import Ledger
+from ..ops.reference.codecs import fields
+from ..ops.state import EXACT, Paging, Side, Spec, State
+from ..policies import Policy
 
 Description = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -25,7 +25,7 @@ COUNTING = ("counters", "evicted", "query_ends")
 
 
 @cache  # not by the layout, which would keep its pool alive
-def make_spec(format: Format, shape: Shape, token_major: bool, heads: int, key_dim: int, value_dim: int) -> Spec:
+def make_spec(format: Format, shape: Geometry, token_major: bool, heads: int, key_dim: int, value_dim: int) -> Spec:
     sinks, recent = format.sinks, format.recent
     if shape.most is not None:  # no more exact tokens than the layout can hold
         sinks = min(sinks, shape.most)
@@ -59,7 +59,7 @@ def describe_ledger(policy: Policy | None, spec: Spec, batch: int, slots: int, d
     tensors: Description = {"evicted": ((batch,), torch.int32), "positions": (per_slot, torch.int32)}
     if policy._KEEPS_SCORES:
         tensors["scores"] = (per_slot, torch.float32)
-    if policy._renumbers:
+    if policy.renumbers:
         tensors["sink_keys"] = ((batch, spec.heads, policy.sinks, spec.k.dim), dtype)
     return tensors
 

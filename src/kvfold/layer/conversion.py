@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from . import buffers, ops
-from .errors import CacheError
-from .formats import Format
+from .. import ops
+from ..errors import CacheError
+from ..formats import Format
+from ..layouts import Growable, Layout, Paged, Ring, require_layout, window_pattern
+from ..ops.ledger import Ledger
+from . import buffers
 from .layer import KVLayer
-from .layouts import Growable, Layout, Paged, Ring, require_layout, window_pattern
-from .ops.ledger import Ledger
 
 
 def convert(
@@ -23,10 +24,10 @@ def convert(
     makes every second one a `Ring(8)`, and leaves the others their layout. A cache from `for_model` takes
     only a `format`, since its model decides the rest.
     """
-    if not isinstance(target, nn.Module) and hasattr(target, "_core"):  # `hf` cannot be imported from here
+    if not isinstance(target, nn.Module) and hasattr(target, "core"):  # `hf` cannot be imported from here
         if layout is not None or windows is not None:
             raise CacheError("A cache from for_model can change only its format. Pass layout or window to for_model.")
-        target = target._core
+        target = target.core
     layers = [x for x in target.modules() if isinstance(x, KVLayer)] if isinstance(target, nn.Module) else []
     if not layers:
         raise CacheError(f"There is no KVLayer to convert in this {type(target).__name__}.")
@@ -51,7 +52,7 @@ def _with_window(layout: Layout, window: int) -> Layout:
 def _converted(old: KVLayer, format: str | Format, layout: Layout) -> KVLayer:
     # Pages are taken last, when it is known how many the rows need.
     flat = Growable(token_major=layout.token_major) if isinstance(layout, Paged) else layout
-    new = type(old)(format, flat, None if flat._shape.window else old.policy, rotary=old._rotary, backend=old._backend)
+    new = type(old)(format, flat, None if flat.geometry.window else old.policy, rotary=old.rotary, backend=old._backend)
     if old._held is not None:
         with ops.running_on(old._held.device):
             _copy(old, new)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from ..layouts import Paged, Pool
+from ..ops.state import NO_LIMIT
 from . import buffers
-from .layouts import Paged, Pool
-from .ops.state import NO_LIMIT
 from .pages import Pages, Span
 from .storage import Held, Storage
 

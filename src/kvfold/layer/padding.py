@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .ops.addresses import take
-from .ops.state import Chunk
+from ..ops.addresses import take
+from ..ops.state import Chunk
 
 
 def compact(q: Tensor | None, k: Tensor | None, v: Tensor | None, valid: Tensor | None) -> Chunk:

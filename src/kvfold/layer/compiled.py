@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gradients import tracked, without_backward
+from ..ops.gradients import tracked, without_backward
 
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -19,7 +19,7 @@ _numbers = itertools.count()
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-class Ticket:
+class LayerId:
     """Names a layer to the operators. It is a tensor, so that one graph serves every layer."""
 
     def __init__(self, owner: object) -> None:
@@ -46,22 +46,22 @@ def owner_of(ticket: Tensor) -> Any:
 
 def attend(
     owner: Any, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
-    scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool, width: int = 0,
+    scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool, width: int = 0,
 ) -> Tensor:  # fmt: skip
-    """Call `owner._attend`, through the operator if a compiler is watching. `width` is the output's, if not v's."""
+    """`owner.attend_eagerly`, through the operator under a compiler. `width` is the output's, if not v's."""
     if not is_traced():
-        return owner._attend(q, k, v, valid, scale, softcap, sink_logits, keep)  # type: ignore[no-any-return]
+        return owner.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)  # type: ignore[no-any-return]
     width = width or (owner._value_dim() if v is None else v.shape[3])
     needs_grad = tracked(q, k, v, sink_logits)
     with torch.no_grad():
-        out = _attend(owner._ticket.number, q, k, v, valid, scale, softcap, sink_logits, keep, width)
+        out = _attend(owner.layer_id.number, q, k, v, valid, scale, softcap, sink_logits, write_kv, width)
     return without_backward(out, needs_grad) if needs_grad else out
 
 
 def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
     if is_traced():
         with torch.no_grad():
-            _append(owner._ticket.number, k, v, valid, q)
+            _append(owner.layer_id.number, k, v, valid, q)
     else:
         owner._append(k, v, valid, q)
 
@@ -72,7 +72,7 @@ def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tens
     shape = owner._shape
     with torch.no_grad():
         keys, values, mask = _update(
-            owner._ticket.number, k, v, valid, owner._token_axis, 0 if shape.grows else shape.most
+            owner.layer_id.number, k, v, valid, owner.token_axis, 0 if shape.grows else shape.most
         )
     if tracked(k, v):
         return without_backward(keys, [k, v]), without_backward(values, [k, v]), mask
@@ -83,9 +83,9 @@ def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tens
 @torch.library.custom_op("kvfold::attend", mutates_args=["ticket"], tags=_TAGS)
 def _attend(
     ticket: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
-    scale: float | None, softcap: float | None, sink_logits: Tensor | None, keep: bool, width: int,
+    scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool, width: int,
 ) -> Tensor:  # fmt: skip
-    out: Tensor = owner_of(ticket)._attend(q, k, v, valid, scale, softcap, sink_logits, keep)
+    out: Tensor = owner_of(ticket).attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
     return out.new_empty(out.shape).copy_(out)  # the strides that were promised
 
 

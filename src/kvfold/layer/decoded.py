@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .ops.addresses import (
+from ..ops.addresses import (
     chunk_positions,
     history_positions,
     if_held,
@@ -15,7 +15,7 @@ from .ops.addresses import (
     slot_of,
     visible,
 )
-from .ops.state import Bounds, Spec, State
+from ..ops.state import Bounds, Spec, State
 
 
 def held_positions(state: State, spec: Spec) -> Tensor:

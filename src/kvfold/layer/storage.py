@@ -2,21 +2,23 @@
 
 import weakref
 from types import ModuleType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from . import buffers, checks, ops
-from .errors import CacheError
-from .formats import Format, Rotary
-from .layouts import Growable, Layout, Paged, require_layout
-from .ops import reference
-from .ops.ledger import Ledger
-from .ops.state import NO_LIMIT, Spec, State
+from .. import ops
+from ..errors import CacheError
+from ..eviction.schedule import Schedule
+from ..formats import Format, Rotary
+from ..layouts import Growable, Layout, Paged, require_layout
+from ..ops import reference
+from ..ops.ledger import Ledger
+from ..ops.state import NO_LIMIT, Spec, State
+from ..policies import Policy
+from . import buffers, checks
+from .changes import Mark
 from .pages import Pages
-from .policies import Policy
-from .schedule import Schedule
 
 
 class Held(NamedTuple):
@@ -26,6 +28,10 @@ class Held(NamedTuple):
     batch: int
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def kv(self) -> Spec:
+        return self.spec
 
 
 # An exported program writes to these layers' tensors without telling them.
@@ -48,10 +54,11 @@ class Storage(nn.Module):
             raise CacheError(f"rotary must be a kvfold.Rotary, not {type(rotary).__name__}.")
         if backend is not None and backend not in ops.BACKENDS:
             raise CacheError(f"Unknown backend {backend!r}. The back ends are {', '.join(ops.BACKENDS)}.")
-        self._rotary, self._backend = rotary, backend
+        self.rotary, self._backend = rotary, backend
         self._configure(format if isinstance(format, Format) else Format(format), layout or Growable(), policy)
         # In a list, because setting a module's attribute is slow beside a decode step.
         self._range = [0, 0]  # no row holds fewer tokens than the first, or more than the second
+        self.mark = Mark()
         self._held: Held | None = None
         self._pages: Pages | None = None
         self._is_tracking = False  # whether autograd or a tracer followed the last call
@@ -60,14 +67,14 @@ class Storage(nn.Module):
     def _configure(
         self, format: Format, layout: Layout, policy: Policy | None, earlier: Schedule | None = None
     ) -> None:
-        self._schedule = Schedule.fitting(policy, format, layout, self._rotary)
+        self._schedule = Schedule.fitting(policy, format, layout, self.rotary)
         if self._schedule is not None and earlier is not None:
             self._schedule.resume(earlier)
         self._format, self._layout = format, layout
-        self._stored_as, self._shape = format, layout._shape
+        self._stored_as, self._shape = format, layout.geometry
         if self._schedule is not None:
-            slots = self._schedule.slots + -self._schedule.slots % (layout._shape.page or 1)
-            self._stored_as, self._shape = self._schedule.format, layout._shape._replace(most=slots)
+            slots = self._schedule.slots + -self._schedule.slots % (layout.geometry.page or 1)
+            self._stored_as, self._shape = self._schedule.format, layout.geometry._replace(most=slots)
 
     @property
     def format(self) -> Format:
@@ -113,6 +120,25 @@ class Storage(nn.Module):
     def lengths(self) -> list[int]:
         """The real tokens that each row has seen, evicted or not. Reading it waits for the device."""
         return [] if self._held is None else (self._state.lengths[:, 0] + self._tensors.get("evicted", 0)).tolist()
+
+    @property
+    def store(self) -> Any:
+        return self
+
+    @property
+    def evictor(self) -> Schedule | None:
+        return self._schedule
+
+    @property
+    def spec(self) -> Held | None:
+        return self._held
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def require_spec(self, action: str) -> Held:
+        return self._require_held(action)
 
     def extra_repr(self) -> str:
         return ", ".join(str(x) for x in (self._format, self._layout, self.policy) if x is not None)
@@ -164,7 +190,7 @@ class Storage(nn.Module):
 
     def _spec(self, heads: int, key_dim: int, value_dim: int) -> Spec:
         return buffers.make_spec(
-            self._stored_as, self._layout._shape, self._layout.token_major, heads, key_dim, value_dim
+            self._stored_as, self._layout.geometry, self._layout.token_major, heads, key_dim, value_dim
         )
 
     def _slots_for(self, tokens: int) -> int:

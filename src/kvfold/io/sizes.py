@@ -2,7 +2,7 @@
 
 import re
 
-from .errors import CacheError
+from ..errors import CacheError
 
 _SIZE = re.compile(r"(\d+(?:[,_]\d{3})*(?:\.\d+)?|\.\d+) *(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .layouts import Pool
-from .ops.state import Spec
+from ..layouts import Pool
+from ..ops.state import Spec
 
 # The slots that a row is about to write: the first, and past the last.
 Span = tuple[int, int]

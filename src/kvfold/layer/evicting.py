@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import CacheError
+from ..eviction.selection import select
+from ..formats import Rotary
+from ..formats.rotary import apply_rope
+from ..ops.addresses import chunk_positions, exact_floor, position_in, slot_of
+from ..ops.ledger import Ledger, true_positions
+from ..ops.state import EXACT, FLOOR, LENGTH, Chunk, Spec, State
+from ..policies import Policy, Tokens
+from ..policies.tokens import Queries
 from . import buffers
-from .errors import CacheError
-from .formats import Rotary
-from .formats.rotary import turn
-from .ops.addresses import chunk_positions, exact_floor, position_in, slot_of
-from .ops.ledger import Ledger, true_positions
-from .ops.selection import select
-from .ops.state import EXACT, FLOOR, LENGTH, Chunk, Spec, State
-from .policies import Policy, Tokens
-from .policies.tokens import Queries
 
 
 class Eviction(NamedTuple):
@@ -94,7 +94,7 @@ class Eviction(NamedTuple):
         assert held is not None
         keys, before = held[:, :, : self.policy.sinks], ledger.evicted[:, None]
         ledger.sink_keys.copy_(torch.where(before[:, :, None, None] > 0, ledger.sink_keys, keys))
-        keys.copy_(turn(ledger.sink_keys, (before + dropped)[:, None], self.rotary))
+        keys.copy_(apply_rope(ledger.sink_keys, (before + dropped)[:, None], self.rotary))
 
 
 def _shorten(state: State, spec: Spec, dropped: Tensor) -> None:

@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from . import attention, buffers, checks, compiled, decoded, ops, padding
+from .. import ops
+from ..errors import CacheError
+from ..formats import Format, Rotary
+from ..layouts import Layout, Ring
+from ..ops import attention
+from ..ops.addresses import first_query, if_held, oldest_held
+from ..ops.gradients import tracked
+from ..ops.ledger import slots_of, true_positions
+from ..ops.state import Bounds, Chunk, Softmax
+from ..policies import Policy
+from . import buffers, checks, compiled, decoded, padding
 from .editing import Editing
-from .errors import CacheError
-from .formats import Format, Rotary
-from .gradients import tracked
-from .layouts import Layout, Ring
-from .ops.addresses import first_query, if_held, oldest_held
-from .ops.ledger import slots_of, true_positions
-from .ops.state import Bounds, Chunk, Softmax
-from .policies import Policy
 from .storage import Held
 
 
@@ -32,6 +34,8 @@ class KVLayer(Editing):
     `backend` overrides that.
     """
 
+    is_latent = False
+
     def __init__(
         self,
         format: str | Format = "exact",
@@ -45,8 +49,8 @@ class KVLayer(Editing):
         super().__init__(format, layout, policy, rotary, backend)
         if token_axis not in (1, 2):
             raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
-        self._token_axis = token_axis
-        self._ticket = compiled.Ticket(self)
+        self.token_axis = token_axis
+        self.layer_id = compiled.LayerId(self)
 
     def forward(
         self,
@@ -63,7 +67,7 @@ class KVLayer(Editing):
         `scale` defaults to dim ** -0.5. `softcap` bounds the logits with tanh. `sink_logits`, one for each
         query head, join the softmax and carry no value.
         """
-        return compiled.attend(self, q, k, v, valid, scale, softcap, sink_logits, keep=True)
+        return compiled.attend(self, q, k, v, valid, scale, softcap, sink_logits, write_kv=True)
 
     def attend(
         self,
@@ -74,7 +78,7 @@ class KVLayer(Editing):
         sink_logits: Tensor | None = None,
     ) -> Tensor:
         """Attention for queries whose tokens are the newest stored. Nothing is written."""
-        return compiled.attend(self, q, None, None, valid, scale, softcap, sink_logits, keep=False)
+        return compiled.attend(self, q, None, None, valid, scale, softcap, sink_logits, write_kv=False)
 
     def append(self, k: Tensor, v: Tensor, valid: Tensor | None = None, *, q: Tensor | None = None) -> None:
         """Store tokens without attending. Their queries, if given, serve the format's statistics and the policy."""
@@ -121,7 +125,7 @@ class KVLayer(Editing):
         )
         return keys, values, decoded.slot_positions(state, spec)
 
-    def _attend(
+    def attend_eagerly(
         self,
         q: Tensor,
         k: Tensor | None,
@@ -130,11 +134,11 @@ class KVLayer(Editing):
         scale: float | None,
         softcap: float | None,
         sink_logits: Tensor | None,
-        keep: bool,
+        write_kv: bool,
     ) -> Tensor:
-        """`forward` and `attend`. Without `keep`, tokens are seen but not stored, for layers that share them."""
-        q = checks.heads_first("q", q, self._token_axis)
-        if k is None and not keep:
+        """`forward` and `attend`. Without `write_kv`, tokens are seen but not stored, for layers that share them."""
+        q = checks.heads_first("q", q, self.token_axis)
+        if k is None and not write_kv:
             self._begin()
             valid, held = checks.validity(valid, q), self._require_held("attend")
         else:
@@ -149,12 +153,12 @@ class KVLayer(Editing):
                 self._require_window(held, chunk)
             else:
                 self._reserve(held, chunk)
-            return self._run(held, chunk, softmax, valid, keep)
+            return self._run(held, chunk, softmax, valid, write_kv)
 
     def _append(self, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None = None) -> None:
         k, v, valid, held = self._accept(k, v, valid)
         if q is not None:
-            checks.queries(q := checks.heads_first("q", q, self._token_axis), held, k.shape[2])
+            checks.queries(q := checks.heads_first("q", q, self.token_axis), held, k.shape[2])
         with ops.running_on(held.device):
             chunk = padding.compact(q, k, v, valid)
             self._reserve(held, chunk)
@@ -193,6 +197,7 @@ class KVLayer(Editing):
         return true_positions(self._state, self._ledger, self.policy._run_start, tokens)
 
     def _begin(self) -> None:
+        self.mark.require_clear()
         self._catch_up()
         self.__dict__["_is_tracking"] = ops.is_transformed()
 
@@ -200,7 +205,7 @@ class KVLayer(Editing):
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
         self._begin()
-        k, v = checks.heads_first("k", k, self._token_axis), checks.heads_first("v", v, self._token_axis)
+        k, v = checks.heads_first("k", k, self.token_axis), checks.heads_first("v", v, self.token_axis)
         checks.keys_and_values(k, v)
         batch, heads, _, dim = k.shape
         return k, v, checks.validity(valid, k), self._fit(batch, heads, dim, v.shape[3], k)
@@ -217,7 +222,7 @@ class KVLayer(Editing):
         else:
             if schedule is not None and chunk.q is None:
                 schedule.require_no_queries(self._range[1] + tokens)
-            needed = self._needed(tokens, chunk.counts, may_wait=tokens > 1)
+            needed = self.needed(tokens, chunk.counts, may_wait=tokens > 1)
             self._plan_write(held, needed, tokens, chunk.counts, self._is_step(tokens))
         if schedule is not None and chunk.q is not None:
             self._make_room_for_queries(held, chunk.q.shape[1])
@@ -251,24 +256,24 @@ class KVLayer(Editing):
             state, ledger = buffers.as_state(tensors, held.spec), buffers.as_ledger(tensors, held.spec)
             self._ops.remember(state, ledger, chunk, bounds)
 
-    def _run(self, held: Held, chunk: Chunk, softmax: Softmax, valid: Tensor | None, keep: bool) -> Tensor:
+    def _run(self, held: Held, chunk: Chunk, softmax: Softmax, valid: Tensor | None, write_kv: bool) -> Tensor:
         assert chunk.q is not None
         if chunk.q.shape[2] == 0:
             return self._outward(chunk.q.new_empty(*chunk.q.shape[:3], held.spec.v.dim))
-        bounds, in_place = self._bounds(), keep and not self._overflows(held, chunk)
-        if keep and self._schedule is not None:
+        bounds, in_place = self._bounds(), write_kv and not self._overflows(held, chunk)
+        if write_kv and self._schedule is not None:
             self._schedule.scale = softmax.scale
         if in_place:
             self._remember(self._tensors_and_pool, held, chunk, bounds)
         out = attention.attend(self._ops, self._state, held.spec, chunk, softmax, bounds, in_place)
         if in_place:
             self._wrote(chunk.q.shape[2], chunk.counts)
-        elif keep:
+        elif write_kv:
             self._store(held, chunk)
         return self._outward(padding.spread(out, valid))
 
     def _outward(self, x: Tensor) -> Tensor:
-        return x if self._token_axis == 2 else x.transpose(1, 2)
+        return x if self.token_axis == 2 else x.transpose(1, 2)
 
     def _require_window(self, held: Held, chunk: Chunk) -> None:
         """Refuse stored queries whose own tokens are missing, or whose windows reach overwritten ones."""
@@ -294,3 +299,13 @@ class KVLayer(Editing):
                 f"The windows of these {tokens} queries reach tokens that are gone. "
                 f"Call layer(q, k, v), which attends before it stores, or use a Ring with slack={tokens - 1}."
             )
+
+
+def read_at(layer: KVLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Decoded keys and values at [batch, tokens] positions; zeros at -1 and for tokens that are gone."""
+    return layer._at(positions)
+
+
+def require_fit(layer: KVLayer, k: Tensor, v: Tensor, valid: Tensor | None) -> None:
+    """Refuse tokens whose shape, dtype or device the layer cannot take."""
+    layer._accept(k, v, valid)

@@ -1,0 +1,1 @@
+"""Eviction: when it is due, and which tokens survive."""
