@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import kvfold
 from kvfold import Cache, CacheError, Format, Growable, KVLayer, Ring, Static
+from kvfold.io import checksum, header
 from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
 from oracle import DEVICE, assert_close, tokens
 
@@ -23,11 +24,13 @@ def path(tmp_path):
 
 
 def rewrite(path, change):
+    """With a checksum that fits, so that the checks behind it are reached."""
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors = {name: x.clone() for name, x in load_file(path).items()}
+    del metadata[header.CHECKSUM]
     change(tensors, metadata)
-    save_file(tensors, path, metadata)
+    save_file(tensors, path, metadata | {header.CHECKSUM: checksum.of(metadata, tensors)})
 
 
 @pytest.mark.parametrize("count", [0, 3, 10, 23])

@@ -31,6 +31,7 @@ def load(
     must be the file's; a policy of your own class must be given. Paged layers are saved as growable ones, and with
     a `pool` every growable layer without a window is put into it. Their bits need pages of the same size.
     """
+    _require_arguments(policy, pool, device, backend)
     with files.reading(path) as saved:
         is_video = "video" in saved.description
         if is_video and (model, policy, pool) != (None, None, None):
@@ -48,3 +49,14 @@ def load(
         from .hf.loading import restore
 
         return restore(saved, model, backend, policy, pool)
+
+
+def _require_arguments(policy: object, pool: object, device: Any, backend: object) -> None:
+    """Once the file is open, whatever goes wrong is blamed on it."""
+    for name, value, kind in (("policy", policy, Policy), ("pool", pool, Pool), ("backend", backend, str)):
+        if value is not None and not isinstance(value, kind):
+            raise CacheError(f"{name} must be a {kind.__name__} or None, not {value!r}.")
+    try:
+        torch.empty(0, device=device)
+    except (TypeError, RuntimeError, AssertionError, ImportError) as error:  # by the kind of device that is missing
+        raise CacheError(f'device must be one that this machine has, such as "cpu", not {device!r}.') from error

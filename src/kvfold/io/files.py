@@ -1,7 +1,6 @@
 """The saved-cache file: safetensors, with a JSON description in its metadata. `docs/files.md` defines it."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import CacheError
-from . import header
+from . import checksum, drafts, header
 
 File = str | os.PathLike[str]
 
@@ -27,17 +26,14 @@ class Saved(NamedTuple):
 
 
 def write(path: File, saved: Saved) -> None:
-    """Readers see the old file or the whole new one, whatever happens in between."""
-    path = Path(path).resolve()
+    """Atomically: a failure leaves the old file."""
+    header.require_name(path)
     metadata = header.encode(saved.description)
     tensors = {name: x.detach().cpu().contiguous() for name, x in saved.tensors.items()}
+    metadata[header.CHECKSUM] = checksum.of(metadata, tensors)
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvfold-") as folder:
-            draft = Path(folder, path.name)
+        with drafts.replacing(Path(os.path.realpath(path))) as draft:
             save_file(tensors, draft, metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
     except (OSError, SafetensorError) as error:
         raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -48,9 +44,14 @@ def reading(path: File) -> Iterator[Saved]:
     header.require_file(path)
     try:
         with safe_open(path, "pt") as file, torch.inference_mode(False):
-            description = header.decode(file.metadata() or {})
-            yield Saved(description, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            metadata = dict(file.metadata() or {})
+            version, stated = header.version_of(metadata), metadata.pop(header.CHECKSUM, None)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # One flipped bit makes a 3 a 2, so a checksum counts in any version.
+            if (version >= 3 or stated is not None) and stated != checksum.of(metadata, tensors):
+                raise CacheError("It is damaged: its contents do not match its checksum.")
+            yield Saved(header.decode(metadata), tensors)
     except CacheError as error:
         raise CacheError(f"Cannot load {path}. {error}") from None
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CacheError(f"Cannot load {path}: it is cut short, damaged or no saved cache ({error}).") from error

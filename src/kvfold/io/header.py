@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import CacheError
 
-VERSION = 2
+VERSION = 3
+CHECKSUM = "kvfold_checksum"
 _VERSION_KEY, _DESCRIPTION_KEY = "kvfold_version", "kvfold"
 
 
@@ -17,20 +18,30 @@ def encode(description: dict[str, Any]) -> dict[str, str]:
     return {_VERSION_KEY: str(VERSION), _DESCRIPTION_KEY: json.dumps(description)}
 
 
-def decode(metadata: dict[str, str]) -> dict[str, Any]:
-    """The description, as the current version would have it."""
+def version_of(metadata: dict[str, str]) -> int:
     if _VERSION_KEY not in metadata:
         raise CacheError("It is a safetensors file, but not a saved cache.")
     if not 1 <= (version := int(metadata[_VERSION_KEY])) <= VERSION:
         raise CacheError(f"It has format version {version}, and this kvfold reads up to {VERSION}. Upgrade kvfold.")
+    return version
+
+
+def decode(metadata: dict[str, str]) -> dict[str, Any]:
+    """The description, as the current version would have it."""
     description: dict[str, Any] = json.loads(metadata[_DESCRIPTION_KEY])
-    if version == 1:
+    if version_of(metadata) == 1:
         description["layers"] = [dict(entry, policy=None, latent=False) for entry in description["layers"]]
     return description
 
 
+def require_name(path: object) -> None:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise CacheError(f"path must be the name of a file, not {path!r:.80}.")
+
+
 def require_file(path: str | os.PathLike[str]) -> None:
-    if not Path(path).is_file():
+    require_name(path)
+    if not os.path.isfile(path):
         raise CacheError(f"Cannot load {path}: there is no such file.")
 
 

@@ -1,0 +1,29 @@
+"""One hash of everything in a saved file. `docs/files.md` defines it."""
+
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+PIECE = 4 * 2**20
+
+
+def of(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    """`tensors` are contiguous and on the CPU. Their pieces are hashed on all of torch's threads."""
+    ordered = sorted(tensors.items())
+    table = [[name, str(x.dtype).removeprefix("torch."), list(x.shape)] for name, x in ordered]
+    total = xxhash.xxh3_128(json.dumps([sorted(metadata.items()), table]).encode())
+    flat = [x.view(-1).view(torch.uint8).numpy() for _, x in ordered if x.numel()]
+    pieces = [data[start : start + PIECE] for data in flat for start in range(0, len(data), PIECE)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for digest in pool.map(_digest, pieces):
+            total.update(digest)
+    return total.hexdigest()
+
+
+def _digest(piece: Any) -> bytes:
+    return xxhash.xxh3_128(piece).digest()  # unlike the one-call function, it releases the GIL in every version
