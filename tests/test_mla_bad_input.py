@@ -76,3 +76,16 @@ def test_a_back_end_that_cannot_run_is_not_replaced(monkeypatch):
     monkeypatch.setattr("kvfold.ops.find_spec", lambda name: None)
     with pytest.raises(CacheError, match="need Triton"):
         mla.quantize(randn(1, 576).to("meta"), backend="triton")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_records_may_have_any_of_flashmlas_dtypes(dtype, backend):
+    x, q, slots = randn(5, 576), randn(1, 1, 2, 576), ints([0, 1, 2, 3, 4])
+    results = []
+    for pool in (zeros(2, 64, 1, 656), zeros(2, 64, 1, 656).view(dtype)):
+        mla.store(pool, x, slots, backend=backend)
+        dense = mla.decode(q, pool, ints([[0]]), ints([5]), backend=backend)
+        sparse = mla.decode_sparse(q, pool, slots[None, None], backend=backend)
+        results.append([pool.view(torch.uint8), mla.dequantize(pool, slots, backend=backend), *dense, *sparse])
+    assert results[0][0].any()
+    torch.testing.assert_close(*results, atol=0, rtol=0)

@@ -12,7 +12,7 @@ PAGE_SIZE = 64
 BF16 = (torch.bfloat16,)
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
-BYTES = (torch.uint8, torch.float8_e4m3fn)
+BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
 
 
