@@ -22,6 +22,8 @@ def register(previous: str) -> str:
 
     def attention(module: nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
         if isinstance(key, Handle):
+            if key.entry.uses == 1:
+                return _attend(previous, module, query, key, attention_mask, options)
             out, weights = _attend(previous, module, _all_queries(query, key), key, attention_mask, options)
             return (out if out.shape[1] == query.shape[2] else out[:, -query.shape[2] :]), weights
         return delegation.call(previous, module, query, key, value, attention_mask, options)

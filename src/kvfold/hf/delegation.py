@@ -16,8 +16,12 @@ from .masks import LazyMask
 # Arguments that we honour, that repeat the mask, or that pass through on their way elsewhere.
 _KNOWN = frozenset({
     "scaling", "softcap", "s_aux", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict",
-    "output_hidden_states", "output_router_logits", "logits_to_keep", "num_items_in_batch", "labels",
+    "output_hidden_states", "output_router_logits", "logits_to_keep", "num_items_in_batch", "labels", "shift_labels",
+    "tokenizer", "assistant_tokenizer", "assistant_model", "streamer", "synced_gpus",
+    "token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length",
 })  # fmt: skip
+# A processor's outputs, which the model has already turned into embeddings and masks.
+_MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 
 
 def reason_for(module: nn.Module, handle: Handle, mask: Any, options: dict[str, Any]) -> str | None:
@@ -38,11 +42,15 @@ def on_decoded(
 ) -> Any:  # fmt: skip
     """Store the handle's tokens, and attend on `device` over decoded keys and values."""
     entry, k, v = handle.entry, handle.k, handle.v
-    has_window = isinstance(mask, LazyMask) and mask.window == entry.window
-    if entry.window and not has_window and 0 < entry.get_seq_length() > entry.window - k.shape[2]:
+    seen, first = entry.get_seq_length(), 0
+    if entry.window and isinstance(mask, LazyMask) and mask.window is None:
+        first = max(seen - entry.window + 1, 0)  # the model leaves its window to the cache, as Moshi does
+        mask = mask.starting_at(first)
+    elif entry.window and getattr(mask, "window", None) != entry.window and 0 < seen > entry.window - k.shape[2]:
         raise CacheError(f"This layer keeps a window of {entry.window} tokens, which {reason} may reach past.")
     padding = mask.padding if isinstance(mask, LazyMask) else None
     keys, values = entry.decoded(None if entry.is_latent else q, k, v, padding, handle.uses == 0, reason)
+    keys, values = keys[:, :, first:], values[:, :, first:]
     if entry.is_latent:
         keys, values = module.expand_kv(keys, values)  # type: ignore[operator]
     # Only the model's eager attention is sure to honour everything: SDPA drops softcap, for one.
@@ -77,6 +85,7 @@ def _unknown_argument(options: dict[str, Any]) -> str | None:
             name not in _KNOWN
             and value is not None
             and not (type(value) in (bool, int, float) and bool(value) == (name == "is_causal"))
+            and not name.startswith(_MEDIA)
         ):
             return name
     return None

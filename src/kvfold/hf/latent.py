@@ -45,11 +45,11 @@ def is_long_prompt(handle: Handle) -> bool:
 def attend(module: Any, q: Tensor, handle: Handle, padding: Tensor | None, scale: float | None) -> Tensor:
     """[batch, heads, tokens, value size]. The model's `scale` includes YaRN's."""
     latent, rope = handle.k, handle.v
-    unturned = q.shape[3] - rope.shape[3]
+    nope_dim = q.shape[3] - rope.shape[3]
     weight = module.kv_b_proj.weight.to(q.dtype).unflatten(0, (q.shape[1], -1))
     absorbed = torch.cat(
-        [torch.einsum("bhtn,hnc->bhtc", q[..., :unturned], weight[:, :unturned]), q[..., unturned:]], 3
+        [torch.einsum("bhtn,hnc->bhtc", q[..., :nope_dim], weight[:, :nope_dim]), q[..., nope_dim:]], 3
     )
     scale = q.shape[3] ** -0.5 if scale is None else scale
     out = compiled.attend(handle.entry, absorbed, latent, rope, padding, scale, None, None, True, latent.shape[3])
-    return torch.einsum("bhtc,hvc->bhtv", out, weight[:, unturned:])
+    return torch.einsum("bhtc,hvc->bhtv", out, weight[:, nope_dim:])

@@ -1,6 +1,6 @@
 """The mask function. A layer owns causality and windows, so for our caches no mask is built."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -8,6 +8,14 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from ..errors import CacheError
 
 PREFIX = "kvfold_"
+_EDITED = (
+    'The model edits its attention mask, which kvfold does not build. model.set_attn_implementation("eager") '
+    "after for_model makes it use ordinary masks and decoded tensors."
+)
+
+
+class _NoSuchAttribute(CacheError, AttributeError):
+    """A refusal that `hasattr` takes for a no."""
 
 
 class _Ours(int):
@@ -34,13 +42,17 @@ class LazyMask:
             rows = index[2]
             if isinstance(rows, slice) and rows.stop is None and rows.step is None:
                 return self
-        raise CacheError(
-            'The model edits its attention mask, which kvfold does not build. model.set_attn_implementation("eager") '
-            "after for_model makes it use ordinary masks and decoded tensors."
-        )
+        raise CacheError(_EDITED)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttribute(_EDITED)
+
+    def starting_at(self, key: int) -> "LazyMask":
+        return LazyMask(self.arguments | {"kv_offset": key, "kv_length": self.arguments["kv_length"] - key})
 
     def build(self, implementation: str) -> Any:
-        return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments | {"kv_offset": 0})
+        offset = int(self.arguments["kv_offset"])  # a plain one
+        return ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments | {"kv_offset": offset})
 
 
 def make_mask(previous: str, arguments: dict[str, Any]) -> Any:

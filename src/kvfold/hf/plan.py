@@ -4,37 +4,36 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedModel
 
 from ..errors import CacheError
 from ..layer import KVLayer
-from . import attention, identity, latent, steps, stock
+from . import identity, latent, patching, refusals, steps
 from .cache import ModelCache
 from .columns import Columns
 from .encoder_decoder import EncoderDecoderModelCache
 from .layer import ModelLayer
-from .masks import PREFIX
 from .rotary import find_rotaries
+from .shapes import kv_shapes
 
 
 class Plan:
-    """`attention` lists the layers that cache keys and values; `windows` and `rotaries` follow its order."""
+    """`attention` lists the layers that cache keys and values; `shapes`, `windows` and `rotaries` follow it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.config, self.decoder = _decoder_of(model)
         self.text = self.config.get_text_config(decoder=True)
         # The stock cache has already worked out which layers slide, recur or hold nothing.
-        self.layers = list(DynamicCache(config=self.text).layers)
+        self.layers = refusals.stock_layers(self.text)
         # In an encoder-decoder's config, `num_hidden_layers` may be the encoder's.
         if depth := vars(self.text).get("num_decoder_layers") or vars(self.text).get("decoder_layers"):
             self.layers = (self.layers * depth)[:depth]
-        self.attention = _attention_layers(self.layers)
+        self.attention = refusals.attention_layers(self.layers)
+        refusals.require_plain_cache(model, self.decoder, self.text, self.layers)
         self.expanders = latent.expanders(self.decoder) if getattr(self.text, "kv_lora_rank", None) else []
-        is_stateful = getattr(self.decoder, "_is_stateful", False) and not any(map(stock.is_recurrent, self.layers))
-        if is_stateful or "recurrent" in (vars(self.text).get("block_types") or ()):
-            raise CacheError("The model keeps recurrent state outside its cache, where kvfold cannot follow it.")
+        self.shapes = kv_shapes(self.decoder, self.text, self.attention)
+        refusals.require_storable(self.shapes, self.decoder.dtype, is_latent=bool(self.expanders))
         self.types = getattr(self.text, "layer_types", None) or [""] * len(self.layers)
         self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
         rotaries = find_rotaries(self.decoder)
@@ -48,7 +47,7 @@ class Plan:
     @property
     def always_delegates(self) -> bool:
         """Whether the model's own attention serves every step, as it does for chunked attention."""
-        return "chunked_attention" in self.types or not self.decoder._can_set_attn_implementation()
+        return "chunked_attention" in self.types or patching.does_own_attention(self.decoder)
 
     @property
     def can_evict(self) -> bool:
@@ -65,7 +64,7 @@ class Plan:
     def finish(self, cache: ModelCache) -> ModelCache | EncoderDecoderModelCache:
         """The only step that changes the model, and so the last."""
         steps.watch(self.model, self.decoder, is_recurrent=bool(cache._stock))
-        _switch_attention(self.model, self.decoder)
+        patching.switch_attention(self.model, self.decoder)
         for module in self.expanders:
             latent.let_handles_through(module)
         return EncoderDecoderModelCache(cache) if self.config.is_encoder_decoder else cache
@@ -84,26 +83,3 @@ def _decoder_of(model: object) -> tuple[Any, Any]:
         raise CacheError(f"for_model takes a transformers model, not {type(model).__name__}. Use KVLayer in your own.")
     kind = type(found[0].config.get_text_config(decoder=True))
     return found[0].config, next((m for m in reversed(found) if type(m.config) is kind), found[0])
-
-
-def _attention_layers(layers: list[Any]) -> list[int]:
-    ours = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
-    for index in ours:
-        if type(layers[index]) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise CacheError(
-                f"kvfold cannot stand in for layer {index}, a {type(layers[index]).__name__}. Use the stock cache."
-            )
-    if not ours:
-        raise CacheError("The model has no attention layer with a KV cache, so kvfold has nothing to hold.")
-    return ours
-
-
-def _switch_attention(model: nn.Module, decoder: Any) -> None:
-    """Only the text model is switched. One that does its own attention gets decoded tensors instead."""
-    previous = decoder.config._attn_implementation or "eager"
-    if previous.startswith(PREFIX) or not decoder._can_set_attn_implementation():
-        return
-    for module in model.modules():
-        config: Any = getattr(module, "config", None)
-        if type(config) is type(decoder.config):
-            config._attn_implementation_internal = attention.register(previous)

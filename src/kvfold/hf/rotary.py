@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from ..errors import CacheError
 from ..formats import Rotary
 from ..formats.rotary import apply_rope
+from .arguments import CACHE
 
 PROBE_SHIFT = 37
 
@@ -35,7 +36,7 @@ def probe_rotaries(decoder: Any, indices: Sequence[int], guesses: Sequence[Rotar
         raise CacheError(f"renumber needs a decoder with rotary position embeddings. {way_out}")
     cache, positions = DynamicCache(config=decoder.config), torch.tensor([[0], [PROBE_SHIFT]], device=decoder.device)
     ids = torch.full_like(positions, decoder.config.vocab_size // 2)
-    decoder(input_ids=ids, position_ids=positions, past_key_values=cache, use_cache=True)
+    decoder(input_ids=ids, position_ids=positions, use_cache=True, **{CACHE: cache})
     found: list[Rotary | None] = []
     for index, guess in zip(indices, guesses, strict=True):
         first, later = cache.layers[index].keys.float()
@@ -53,5 +54,5 @@ def _is_interleaved(module: nn.Module) -> bool:
     rotate_half = getattr(inspect.getmodule(type(module)), "rotate_half", None)
     if rotate_half is None:
         return False
-    turned: Tensor = rotate_half(torch.arange(8.0, device="cpu").view(1, 1, 1, 8))
-    return bool(turned.flatten()[0].abs() == 1)
+    rotated: Tensor = rotate_half(torch.arange(8.0, device="cpu").view(1, 1, 1, 8))
+    return bool(rotated.flatten()[0].abs() == 1)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import CacheError
 from ..formats import Format
@@ -39,8 +39,7 @@ class Sizer:
             raise CacheError(f"{batch:,} x {tokens:,} tokens are more than a cache can count.")
         self.make, self.batch, self.tokens, self.dtype = make, batch, tokens, plan.decoder.dtype
         self.formats = [setting.format for setting in usual_settings(plan)]
-        modules = {x.layer_idx: x for x in plan.decoder.modules() if hasattr(x, "layer_idx") and hasattr(x, "head_dim")}
-        self.shapes = [_shape(modules.get(index), plan.text) for index in plan.attention]
+        self.shapes = plan.shapes
         self.query_heads = plan.text.num_attention_heads
         self.can_evict = plan.can_evict
 
@@ -71,20 +70,3 @@ class Sizer:
             f"No setting holds {self.batch} x {self.tokens:,} tokens in {most:,} bytes. "
             f"The smallest, {smallest}, takes {self.nbytes(smallest):,}."
         )
-
-
-def _shape(attention: Any, config: Any) -> tuple[int, int, int]:
-    """KV heads, and the sizes of a key and a value. Some models' layers differ, so the layer is asked first."""
-    if getattr(config, "kv_lora_rank", None):
-        return 1, config.kv_lora_rank, config.qk_rope_head_dim
-    dim = _first([attention, config], "head_dim") or config.hidden_size // config.num_attention_heads
-    if hasattr(attention, "head_dim") and (width := _first([getattr(attention, "k_proj", None)], "out_features")):
-        return width // dim, dim, (_first([getattr(attention, "v_proj", None)], "out_features") or width) * dim // width
-    if getattr(config, "new_decoder_architecture", False) and hasattr(attention, "_split_heads"):
-        return config.num_attention_heads, dim, dim  # that version of Falcon caches a key for each query head
-    heads = _first([attention, config], "num_key_value_heads", "num_kv_heads", "kv_heads", "num_heads")
-    return heads or config.num_attention_heads, dim, dim
-
-
-def _first(owners: list[Any], *names: str) -> int | None:
-    return next(filter(None, (getattr(owner, name, None) for owner in owners for name in names)), None)
