@@ -17,8 +17,8 @@ document = tokenizer(text, return_tensors="pt").input_ids
 # A page holds 64 tokens of one layer. Each question needs up to two of its own in every layer.
 pool = kvfold.Pool(pages=model.config.num_hidden_layers * (document.shape[1] // 64 + 1 + 2 * len(QUESTIONS)))
 shared = kvfold.for_model(model, "int4", layout=kvfold.Paged(pool))
-with torch.no_grad():
-    model.base_model(document, past_key_values=shared)
+# A token is cached when it is fed, so the one that this generates is not.
+kvfold.generate(model, document, attention_mask=torch.ones_like(document), past_key_values=shared, max_new_tokens=1)
 print(f"The document takes {pool.pages - pool.free} pages.")
 
 caches = [shared.fork() for _ in QUESTIONS]

@@ -79,6 +79,13 @@ def test_a_long_file_shows_progress_however_it_was_saved(command, small, tmp_pat
         (["Hi", "--load-cache", "long.txt"], "no saved cache"),
         (["Hi", "--save-cache", "no/such/folder.kv"], "not a folder"),
         (["Hi", "--file", "note.txt", "--save-cache", "note.txt"], "not a saved cache"),
+        (["Hi", "--save-cache", "x" * 300], "too long"),
+        (["Hi", "--save-cache", "x" * 300 + "/cache"], "too long"),
+        (["Hi", "--load-cache", "x" * 300], "no such file"),
+        (["Hi", "--file", "x" * 300], "too long"),
+        (["Hi", "--model", "x" * 300], "Cannot load the model"),
+        (["Hi", "--budget", "9" * 400], "too large"),
+        (["Hi", "--budget", "9" * 30], "too large"),
     ],
 )
 def test_bad_input_gets_one_line_that_names_the_cause(command, small, tmp_path, monkeypatch, args, cause):

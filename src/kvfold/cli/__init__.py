@@ -2,9 +2,10 @@
 
 import enum
 import io
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -132,7 +133,7 @@ def chat(
     conversation = Conversation(model, format, make_policy(policy, kept), load_cache, document)
     for line in inputs.typed_lines():
         conversation.answer(inputs.join(document, line), max_new_tokens)
-        document = ""
+        document = []
         conversation.save(save_cache)  # after each turn, so that an interruption loses one at the most
 
 
@@ -192,8 +193,20 @@ def bench(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in characters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    # For a repository with no safetensors weights, transformers would ask the hub to open a pull request on it.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
-        app()
+        try:
+            app()
+        finally:
+            print(end="", flush=True)  # a full disk may show only now
     except CacheError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise SystemExit(1) from None
+        _fail(str(error))
+    except OSError as error:
+        sys.stdout = None  # or Python would try to write the rest as it exits
+        _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror}." if error.strerror else str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise SystemExit(1) from None

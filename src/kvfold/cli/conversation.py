@@ -14,9 +14,11 @@ from transformers import TextStreamer
 
 from .. import Format, for_model, generate, load
 from ..errors import CacheError
+from ..hf.arguments import CACHE
 from ..policies import BUILT_IN, Policy, Streaming
+from .inputs import Text
 from .models import load_model
-from .prompts import Prompter
+from .prompts import NO_IDS, Prompter
 
 CHUNK = 1024
 
@@ -40,7 +42,7 @@ def make_policy(name: str | None, budget: int | None) -> Policy | None:
 
 
 class Conversation:
-    def __init__(self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: str) -> None:
+    def __init__(self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: Text) -> None:
         """`opening` is only measured, so that a text that is too long is refused before the weights load."""
         chosen = None if format is None else Format(format)
         self.prompter = Prompter(name)
@@ -54,13 +56,13 @@ class Conversation:
             else load(saved, self.model, format=format, policy=policy)
         )
         self._follow(self.cache.policy)
-        self.ids: list[int] = []
+        self.ids = NO_IDS
         if saved is not None:
             if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
                 raise CacheError(
                     f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids)."
                 )
-            self.ids = self.cache.input_ids[0].tolist()
+            self.ids = self.cache.input_ids[0].to("cpu", torch.int32)
 
     def _follow(self, policy: Policy | None) -> None:
         """An endless stream has no limit, as long as what it holds and one chunk stay within the context."""
@@ -69,20 +71,19 @@ class Conversation:
             self.prompter.limit = sys.maxsize
             self.chunk = max(min(CHUNK, self.prompter.context - policy.budget - policy.interval), 1)
 
-    def answer(self, text: str, max_new_tokens: int) -> None:
-        ids = torch.tensor([self.prompter.extend(self.ids, text)], device=self.model.device)
-        room = min(max_new_tokens, self.prompter.limit - ids.shape[1])
-        self._read(ids[:, :-1])
+    def answer(self, text: Text, max_new_tokens: int) -> None:
+        ids = self.prompter.extend(self.ids, text)
+        self._read(ids[:-1])
         printer = _Printer(self.prompter.tokenizer)
-        self.ids = generate(
+        inputs = self._inputs(ids)
+        output = generate(
             self.model,
-            ids,
-            attention_mask=torch.ones_like(ids),
-            past_key_values=self.cache,
-            max_new_tokens=room,
+            **inputs,
+            max_new_tokens=min(max_new_tokens, self.prompter.limit - len(ids)),
             streamer=printer,
             pad_token_id=self.prompter.tokenizer.eos_token_id,
-        )[0].tolist()
+        )
+        self.ids = torch.cat([ids, output[0, inputs["input_ids"].shape[1] :].to(ids)])
         if len(self.ids) >= self.prompter.limit:
             typer.echo(
                 f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True
@@ -91,14 +92,24 @@ class Conversation:
 
     def save(self, path: Path | None) -> None:
         if path is not None:
-            self.cache.save(path, torch.tensor([self.ids]))
+            self.cache.save(path, self.ids[None].long())
+
+    def _inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        """Beyond the context, only the last token: generate() copies what it is given at every step."""
+        first, device = len(ids) - 1 if len(ids) > self.prompter.context else 0, self.model.device
+        inputs = {"input_ids": ids[None, first:].to(device, torch.int64), CACHE: self.cache}
+        if not first:
+            return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+        mask = torch.ones(1, len(ids), dtype=torch.bool, device=device)
+        return inputs | {"attention_mask": mask, "position_ids": torch.tensor([[first]], device=device)}
 
     @torch.no_grad()
     def _read(self, ids: torch.Tensor) -> None:
-        starts = range(self.cache.get_seq_length(), ids.shape[1], self.chunk)
-        description = f"Reading {ids.shape[1] + 1 - starts.start:,} tokens"
+        starts = range(self.cache.get_seq_length(), len(ids), self.chunk)
+        description = f"Reading {len(ids) + 1 - starts.start:,} tokens"
         for start in track(starts, description, console=Console(stderr=True), disable=len(starts) < 2):
-            self.model.base_model(ids[:, start : start + self.chunk], past_key_values=self.cache)
+            chunk = ids[None, start : start + self.chunk].to(self.model.device, torch.int64)
+            self.model.base_model(chunk, **{CACHE: self.cache})
 
     def _report(self, times: list[float]) -> None:
         tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache.unpacked_size()

@@ -28,7 +28,7 @@ USUAL, FEWEST = 2048, 320
 QUANTIZED = (("quanto", "optimum", -1, 0), ("hqq", "hqq", 1, 1))
 
 
-def run(name: str, text: str, tokens: int | None, as_json: bool, picture: Path | None) -> None:
+def run(name: str, text: list[str], tokens: int | None, as_json: bool, picture: Path | None) -> None:
     prompter = Prompter(name)
     script = _script(prompter, text, tokens)
     model, status = load_model(name), Console(stderr=True)
@@ -64,7 +64,7 @@ def run(name: str, text: str, tokens: int | None, as_json: bool, picture: Path |
         plot.quality_against_bytes(rows, title, picture)
 
 
-def _script(prompter: Prompter, text: str, tokens: int | None) -> trial.Script:
+def _script(prompter: Prompter, text: list[str], tokens: int | None) -> trial.Script:
     wanted = tokens or min(USUAL, prompter.context)
     if wanted > prompter.context:
         raise CacheError(f"--tokens {wanted:,} is beyond the model's context of {prompter.context:,} tokens.")

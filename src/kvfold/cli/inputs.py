@@ -9,44 +9,61 @@ from ..errors import CacheError
 from ..io import header
 from ..io.sizes import parse_tokens
 
+# A text is kept in pieces of this many characters, so that a long one is never copied whole.
+PIECE = 2**18
+Text = list[str]
 
-def read_document(path: Path | None) -> str:
+
+def read_document(path: Path | None) -> Text:
     if path is None:
-        return ""
+        return []
+    pieces = []
     try:
-        text = path.read_text(encoding="utf-8-sig").strip()
+        with path.open(encoding="utf-8-sig") as file:
+            while piece := file.read(PIECE):
+                if "\0" in piece:
+                    raise CacheError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8.")
+                pieces.append(piece)
     except OSError as error:
         raise CacheError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise CacheError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    if not text:
+        near = error.object[max(error.start - 20, 0) : error.end]
+        raise CacheError(f"{path} is not UTF-8 text (at {near!r}). Save it as UTF-8.") from None
+    filled = [index for index, piece in enumerate(pieces) if not piece.isspace()]
+    if not filled:
         raise CacheError(f"{path} is empty.")
-    if "\0" in text:
-        raise CacheError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8.")
-    return text
+    pieces = pieces[filled[0] : filled[-1] + 1]
+    pieces[0] = pieces[0].lstrip()
+    pieces[-1] = pieces[-1].rstrip()
+    return pieces
 
 
-def join(document: str, question: str) -> str:
-    text = "\n\n".join(part for part in (document, question) if part.strip())
-    if not text:
-        raise CacheError("The prompt is empty.")
+def join(document: Text, question: str) -> Text:
+    if not question.strip():
+        if not document:
+            raise CacheError("The prompt is empty.")
+        return document
     try:
-        text.encode()
+        question.encode()
     except UnicodeEncodeError:
         raise CacheError("The prompt is not UTF-8 text.") from None
-    return text
+    return [*document, f"\n\n{question}"] if document else [question]
 
 
 def check_files(save: Path | None, load: Path | None) -> None:
     """A long prompt should not be read only to find that its cache has nowhere to go."""
     if load is not None:
         header.require_file(load)
-    if save is not None and save.is_dir():
-        raise CacheError(f"Cannot save the cache as {save}: it is a folder.")
-    if save is not None and save.is_file() and save.stat().st_size and not header.is_saved_cache(save):
-        raise CacheError(f"Cannot save the cache as {save}: that would replace a file that is not a saved cache.")
-    if save is not None and not _is_writable(save.parent):
-        raise CacheError(f"Cannot save the cache as {save}: {save.parent} is not a folder that can be written to.")
+    if save is None:
+        return
+    refusal = f"Cannot save the cache as {save}"
+    if _exists(save, refusal):
+        if save.is_dir():
+            raise CacheError(f"{refusal}: it is a folder.")
+        if not save.is_file() or (save.stat().st_size and not header.is_saved_cache(save)):
+            raise CacheError(f"{refusal}: that would replace a file that is not a saved cache.")
+    if not _is_writable(save.parent):
+        raise CacheError(f"{refusal}: {save.parent} is not a folder that can be written to.")
 
 
 def check_budget(policy: str | None, budget: str | None) -> int | None:
@@ -58,8 +75,20 @@ def check_budget(policy: str | None, budget: str | None) -> int | None:
 def check_picture(path: Path | None) -> None:
     if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CacheError(f"Cannot plot to {path}: the name must end in .png, .svg or .pdf.")
-    if path is not None and (path.is_dir() or not _is_writable(path.parent)):
+    if path is not None and (
+        (_exists(path, f"Cannot plot to {path}") and path.is_dir()) or not _is_writable(path.parent)
+    ):
         raise CacheError(f"Cannot plot to {path}: it is not a file in a folder that can be written to.")
+
+
+def _exists(path: Path, refusal: str) -> bool:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise CacheError(f"{refusal}: {error.strerror}.") from None
+    return True
 
 
 def _is_writable(folder: Path) -> bool:

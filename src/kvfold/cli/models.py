@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ from ..errors import CacheError
 
 def pretrained(kind: str, name: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
-    # Newer versions prefer another name for this argument, which the older ones lack.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     if kind == "AutoModelForCausalLM":

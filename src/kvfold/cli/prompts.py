@@ -1,11 +1,21 @@
 """Turn a user's text into a model's tokens."""
 
+import re
 import sys
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
 
 from ..errors import CacheError
+from .inputs import PIECE, Text
 from .models import causal_config, pretrained
 
-_ANSWER = "<<the answer so far>>"
+NO_IDS = torch.empty(0, dtype=torch.int32)
+_ANSWER, _MIDDLE = "<<the answer so far>>", "<<the middle of the text>>"
+_LAST_SPACE, _LAST_LINE = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\w(?=\n)", re.DOTALL)
 
 
 class Prompter:
@@ -18,30 +28,47 @@ class Prompter:
         self.limit = self.context  # of the whole conversation
         self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
 
-    def require_room(self, text: str) -> None:
+    def require_room(self, text: Text) -> None:
         if self.limit < sys.maxsize:
-            self.extend([], text)
+            self.extend(NO_IDS, text)
 
-    def extend(self, earlier: list[int], text: str) -> list[int]:
-        """The conversation's ids with one more turn. Those that a cache has seen are never changed."""
-        if len(text) > self.limit * self._longest_token:  # tokenizing it would take long
-            raise self._too_long(f"{len(text):,} characters")
-        is_chat = self.tokenizer.chat_template is not None
-        if earlier:
-            text = self._next_turn(text) if is_chat else f"\n\n{text}"
-            # The last token of an answer is not in the cache yet, and the template closes the turn itself.
-            if earlier[-1] in self.tokenizer.all_special_ids:
-                earlier = earlier[:-1]
-        elif is_chat:
-            text = self._render([text])
-        ids = earlier + self.tokenizer(text, add_special_tokens=not (earlier or is_chat))["input_ids"]
+    def extend(self, earlier: Tensor, text: Text) -> Tensor:
+        """The conversation's ids, as int32, with one more turn. Those that a cache has seen are never changed."""
+        if (characters := sum(map(len, text))) > self.limit * self._longest_token:  # tokenizing it would take long
+            raise self._too_long(f"{characters:,} characters")
+        is_chat, is_first = self.tokenizer.chat_template is not None, not len(earlier)
+        # The last token of an answer is not in the cache yet, and the template closes the turn itself.
+        if not is_first and int(earlier[-1]) in self.tokenizer.all_special_ids:
+            earlier = earlier[:-1]
+        if is_chat:
+            text = _wrapped(text, (lambda turn: self._render([turn])) if is_first else self._next_turn)
+        elif not is_first:
+            text = ["\n\n", *text]
+        is_slow = characters > 8 * PIECE and self.limit == sys.maxsize
+        pieces = track(text, f"Tokenizing {characters:,} characters", console=Console(stderr=True), disable=not is_slow)
+        ids = torch.cat([earlier, *self._encode(pieces, add_special_tokens=is_first and not is_chat)])
         if len(ids) >= self.limit:
             raise self._too_long(f"{len(ids):,} tokens")
-        return ids  # type: ignore[no-any-return]
+        return ids
 
-    def start_of(self, text: str, tokens: int) -> list[int]:
+    def start_of(self, text: Text, tokens: int) -> list[int]:
         """Up to that many of a plain text's tokens."""
-        return list(self.tokenizer(text[: tokens * self._longest_token], split_special_tokens=True).input_ids[:tokens])
+        characters = tokens * self._longest_token
+        start = "".join(text[: characters // PIECE + 2])[:characters]
+        return list(self.tokenizer(start, split_special_tokens=True).input_ids[:tokens])
+
+    def _encode(self, pieces: Iterable[str], add_special_tokens: bool) -> Iterator[Tensor]:
+        """A tokenizer takes hundreds of bytes a character, so it gets a few pieces at a time."""
+        before = ""
+        for part in _between_words(pieces):
+            # After the end of the last part, since some tokenizers put a space before whatever they are given.
+            known, ids = self.tokenizer([before, before + part], add_special_tokens=add_special_tokens).input_ids
+            if before and ids[: len(known)] == known:
+                ids = ids[len(known) :]
+            elif before:  # the cut went through a token
+                ids = self.tokenizer(part, add_special_tokens=False).input_ids
+            yield torch.tensor(ids, dtype=torch.int32)
+            before, add_special_tokens = part[-20:], False
 
     def _next_turn(self, text: str) -> str:
         return self._render(["Hello", _ANSWER, text]).partition(_ANSWER)[2]
@@ -55,3 +82,24 @@ class Prompter:
             f"The prompt has {size}, and the model's context is {self.context:,} tokens, answer included. "
             "Shorten it, choose a model with a longer context, or use --policy endless."
         )
+
+
+def _wrapped(text: Text, render: Callable[[str], str]) -> Text:
+    """A template sees only the two ends of a long text."""
+    if len(text) <= 2:
+        return [render("".join(text))]
+    head, _, tail = render(text[0] + _MIDDLE + text[-1]).partition(_MIDDLE)
+    return [head, *text[1:-1], tail]
+
+
+def _between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, cut where no token is: after a word, and before a space or else a line's end."""
+    held = ""
+    for piece in pieces:
+        if len(held) >= PIECE:
+            end = _LAST_SPACE.match(held) or _LAST_LINE.match(held)
+            cut = end.end() if end else len(held)
+            yield held[:cut]
+            held = held[cut:]
+        held += piece
+    yield held

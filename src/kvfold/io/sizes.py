@@ -1,6 +1,7 @@
 """Sizes as people type them."""
 
 import re
+import reprlib
 
 from ..errors import CacheError
 
@@ -24,4 +25,7 @@ def parse_bytes(text: str) -> int:
 
 
 def _number(match: re.Match[str], base: int) -> int:
-    return round(float(match[1].replace(",", "")) * base ** " kmgt".index((match[2] or " ").lower()))
+    number = float(match[1].replace(",", "")) * base ** " kmgt".index((match[2] or " ").lower())
+    if number >= 2**63:
+        raise CacheError(f"{reprlib.repr(match[0])} is too large to count.")
+    return round(number)
