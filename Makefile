@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench bench-kvpress figures figures-render test-newest test-executorch test-install
+.PHONY: demo test lint bench bench-kvpress figures figures-render test-families test-newest test-executorch test-install
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -53,11 +53,23 @@ $(VENV)/.ready: pyproject.toml Makefile
 	$(BIN)/pip install -q -e ".[dev]" "transformers==5.17.*"
 	touch $@
 
-test-newest:
+# Every causal family of transformers against its own attention. It rewrites the table of docs/families.md.
+test-families: $(VENV)/.ready
+	$(BIN)/python tests/sweep.py
+
+# The adapter's tests are those that use a model. The benchmarks and the video's have nothing to add here.
+ADAPTER_TESTS = $(filter-out tests/test_video%,$(shell grep -lE '^(from models import|import transformers)' tests/test_*.py))
+
+# Past the upper bound in pyproject.toml too, so that it shows whether the bound can move.
+test-newest: .venv-newest/.ready
+	.venv-newest/bin/pip install -q --upgrade transformers
+	PYTHONPATH=tests .venv-newest/bin/python $(PYTEST) -p deprecations -k "not triton and not bench" $(ADAPTER_TESTS)
+
+.venv-newest/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install -q $(TORCH)
-	.venv-newest/bin/pip install -q --upgrade -e ".[dev]" transformers
-	.venv-newest/bin/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,families generation saving cli choosing eviction_in_models latent_models paging))
+	.venv-newest/bin/pip install -q -e ".[dev]"
+	touch $@
 
 test-executorch:
 	$(PYTHON) -m venv .venv-executorch
