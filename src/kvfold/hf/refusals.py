@@ -42,15 +42,22 @@ def require_plain_cache(model: nn.Module, decoder: Any, config: Any, layers: Seq
         raise CacheError("The model keeps recurrent state outside its cache, where kvfold cannot follow it.")
     if any(isinstance(x, GenerationMixin) and not x._supports_default_dynamic_cache() for x in model.modules()):
         raise CacheError("The model takes only a cache of its own kind. Let it make its own.")
-    if not any(_takes_cache(x) for x in decoder.modules()):
+    if not any(map(_takes_cache, model.modules())):
         raise CacheError("The model has no KV cache: its forward pass takes none.")
-    flags = [x.is_decoder for x in decoder.modules() if "Attention" in type(x).__name__ and hasattr(x, "is_decoder")]
-    if flags and not any(flags):
+    if _is_encoder(model):
         raise CacheError("The model is an encoder, which has no KV cache. To generate, load it with is_decoder=True.")
     if vars(config).get("cross_attention_layers"):
         raise CacheError("The model has cross-attention layers in place of some self-attention. Use the stock cache.")
     if (vars(config).get("n_recurrent_loops") or 1) > 1:
         raise CacheError("The model loops over its layers, and adds layers to its cache for that. Use the stock cache.")
+
+
+def _is_encoder(model: nn.Module) -> bool:
+    """The modules are asked, since many decoders' configs have an `is_decoder` of False that nothing reads."""
+    settings = [vars(module) for module in model.modules()]
+    return any("is_decoder" in x for x in settings) and not any(
+        x.get("is_decoder") or x.get("is_causal") for x in settings
+    )
 
 
 def _takes_cache(module: nn.Module) -> bool:
