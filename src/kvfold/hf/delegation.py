@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..errors import CacheError
 from . import latent
+from .arguments import GENERATE_ONLY
 from .layer import Handle
 from .masks import LazyMask
 
@@ -17,8 +18,7 @@ from .masks import LazyMask
 _KNOWN = frozenset({
     "scaling", "softcap", "s_aux", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict",
     "output_hidden_states", "output_router_logits", "logits_to_keep", "num_items_in_batch", "labels", "shift_labels",
-    "tokenizer", "assistant_tokenizer", "assistant_model", "streamer", "synced_gpus",
-    "token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length",
+    "token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length", *GENERATE_ONLY,
 })  # fmt: skip
 # A processor's outputs, which the model has already turned into embeddings and masks.
 _MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
