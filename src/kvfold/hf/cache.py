@@ -1,7 +1,7 @@
 """The cache that `for_model` returns."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,21 +13,30 @@ from ..cache import Cache
 from ..errors import CacheError
 from ..formats import Format
 from ..io import files
-from ..layer import checks, compiled, plan_crop
+from ..layer import changing, checks, compiled, plan_crop, plan_join, plan_reorder
 from ..policies import Policy
-from . import stock
-from .columns import Columns
-from .identity import Origin
+from . import identity, stock
+from .columns import Columns, changing_unless_refused
 from .layer import ModelLayer
+from .record import TokenRecord
+from .reuse import Call
 from .saving import snapshot
 
 
-@torch.library.custom_op("kvfold::columns", mutates_args=["ticket"], tags=(torch.Tag.cudagraph_unsafe,))
-def _count_columns(ticket: Tensor) -> Tensor:
-    return ticket.new_tensor(compiled.owner_of(ticket).get_seq_length())
+@torch.library.custom_op("kvfold::padded_length", mutates_args=["layer_id"], tags=(torch.Tag.cudagraph_unsafe,))
+def _padded_length(layer_id: Tensor) -> Tensor:
+    return layer_id.new_tensor(compiled.owner_of(layer_id).get_seq_length())
 
 
-_count_columns.register_fake(torch.empty_like)
+_padded_length.register_fake(torch.empty_like)
+
+
+class Formats(tuple[Format, ...]):
+    """The format of each attention layer, where they differ."""
+
+    @property
+    def name(self) -> str:
+        return "+".join(dict.fromkeys(x.name for x in self))
 
 
 class ModelCache(TransformersCache):
@@ -37,38 +46,41 @@ class ModelCache(TransformersCache):
     `kvfold.generate` did with CUDA graphs.
     """
 
-    def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: Origin) -> None:
+    def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: identity.Origin) -> None:
         super().__init__(layers=layers)
         self._columns, self._config, self.core = columns, config, Cache(columns.layers)
         self._first = next(layer for layer in layers if isinstance(layer, ModelLayer))
         self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if stock.is_recurrent(x)}
-        self._origin = origin
+        self._origin = columns.origin = origin
+        self._call = Call()
         self.input_ids: Tensor | None = None
         self._graph: Any = None
-        self._seen_on_device: Tensor | None = None
-        self._rehearsing = False
+        self._length_on_device: Tensor | None = None
+        self._is_warming_up = False
         self.captures = self.replays = 0
 
     def __repr__(self) -> str:
         policy = "" if self.policy is None else f", {self.policy}"
-        return f"ModelCache({len(self.core)} layers, {self.format.name}{policy}, {self._columns.seen} columns)"
+        return f"ModelCache({len(self.core)} layers, {self.format.name}{policy}, {self._columns.padded_length} tokens)"
 
     @property
-    def format(self) -> Format:
-        return self.core[0].format
+    def format(self) -> Format | Formats:
+        formats = Formats(layer.format for layer in self.core)
+        return formats[0] if formats.count(formats[0]) == len(formats) else formats
 
     @property
     def policy(self) -> Policy | None:
         return next((layer.policy for layer in self.core if layer.policy), None)
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
-        """Decoded keys and values by column, a layer at a time."""
+        """Decoded keys and values with their padding, a layer at a time."""
+        self._columns.mark.require_clear()
         for layer in self.layers:
-            yield layer._by_column() if isinstance(layer, ModelLayer) and layer.is_initialized else (None, None)
+            yield layer._padded() if isinstance(layer, ModelLayer) and layer.is_initialized else (None, None)
 
     @property
     def nbytes(self) -> int:
-        """All memory held, recurrent state and the record of padding included."""
+        """All memory held, recurrent state and the padding mask included. The ids, on the host, are not."""
         mask = self._columns.mask
         return self.core.nbytes + stock.nbytes(self._stock) + (0 if mask is None else mask.nbytes)
 
@@ -84,82 +96,119 @@ class ModelCache(TransformersCache):
         return None if ids is None else self._columns.real(len(ids), ids.device, ids.shape[1]).long()
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """Columns seen, padding included. Where an int would be frozen into a graph, it is a tensor."""
+        """Tokens seen, padding included. Where an int would be frozen into a graph, it is a tensor."""
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         layer = layer if isinstance(layer, ModelLayer) else self._first
         if compiled.is_traced():
-            return _count_columns(layer.layer_id.number)
-        seen = self._seen_on_device
-        if seen is not None and (self._rehearsing or ops.is_recording(seen.device)):
-            return seen
+            return _padded_length(layer.layer_id.number)
+        length = self._length_on_device
+        if length is not None and (self._is_warming_up or ops.is_recording(length.device)):
+            return length
         return layer.get_seq_length()
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0 if compiled.is_traced() else self._columns.seen
+        return 0 if compiled.is_traced() else self._columns.padded_length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._first.get_mask_sizes(query_length)
 
     def prepare(self, tokens: int = 1) -> bool:
         """Count the tokens of the next graph replay, and grow or refuse. True if the graph must be captured again."""
-        self._columns.require_even()
-        self._columns.require_room(tokens)
-        moved = self.core.prepare(tokens)
-        self._publish_length()
-        self._columns.valid_at = self._columns.seen
-        self._columns.move(tokens)
+        columns = self._columns
+        columns.mark.require_clear()
+        columns.require_room(tokens)
+        with changing_unless_refused(columns.mark):
+            moved = self.core.prepare(tokens)
+            self._publish_length()
+            columns.valid_at = columns.padded_length
+            columns.move(tokens)
+            if not columns.valid_at:
+                self._origin.refresh()
         return moved
 
     def reset(self) -> None:
         """Forget every token. Preallocated layers keep their memory, and so their CUDA graph."""
-        self.core.reset()
-        self._columns.reset()
-        self.input_ids = None
-        for index, blank in self._blank.items():
-            self.layers[index] = copy.deepcopy(blank)
+        self._reset()
+
+    def _reset(self, also: Callable[[], None] = lambda: None) -> None:
+        """Here and below, `also` changes an encoder-decoder's cross-attention under the same mark."""
+        with changing(self._columns.mark, self._columns.outer_mark, from_scratch=True):
+            self.core.reset()
+            self._columns.reset()
+            self.input_ids, self._is_warming_up = None, False
+            for index, blank in self._blank.items():
+                self.layers[index] = copy.deepcopy(blank)
+            also()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """`crop(-n)` drops the newest n columns, in every layer or in none."""
-        self._columns.require_whole()
-        (count,) = checks.crop_count(tokens_to_remove, [self._columns.seen])
+        """`crop(-n)` drops the newest n tokens, padding included, in every layer or in none."""
+        self._columns.require_clear()
+        (count,) = checks.crop_count(tokens_to_remove, [self._columns.padded_length])
+        self._plan_crop(count)()
+
+    def _plan_crop(self, count: int) -> Callable[[], None]:
         stock.require_croppable(self._stock, count)
-        if count:
-            counts = self._columns.real_among_last(count, self._batch)
-            for commit in [plan_crop(layer, counts) for layer in self.core]:
-                commit()
-            self._columns.move(-count)
-            if self.input_ids is not None:
-                self.input_ids = self.input_ids[:, : self._columns.seen]
-        stock.crop(self._stock, count)
+        counts = self._columns.real_among_last(count, self._batch) if count else []
+        commits = [plan_crop(layer, counts) for layer in self.core] if count else []
+
+        def crop() -> None:
+            with self._changing():
+                for commit in commits:
+                    commit()
+                if count:
+                    self._columns.move(-count)
+                    if self.input_ids is not None:
+                        self.input_ids = self.input_ids[:, : self._columns.padded_length]
+                stock.crop(self._stock, count)
+
+        return crop
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
-        """Row i becomes a copy of old row `rows[i]`."""
-        self._columns.require_whole()
-        if self._columns.seen:
-            indices = checks.row_indices(rows, self._batch)
-            self._columns.require_rows(len(indices))
-            self.core.reorder(indices.cpu())
+        """Sequence i becomes a copy of old sequence `rows[i]`."""
+        self._reorder(rows)
+
+    def _reorder(self, rows: Tensor | Sequence[int], also: Callable[[Tensor], None] = lambda indices: None) -> None:
+        columns = self._columns
+        columns.require_clear()
+        if not columns.padded_length:
+            return
+        indices = checks.row_indices(rows, self._batch)
+        columns.require_rows(len(indices))
+        on_host = indices.cpu()
+        commits = [plan_reorder(layer, on_host) for layer in self.core]
+        with self._changing():
+            for commit in commits:
+                commit()
             for layer in self._stock:
                 layer.reorder_cache(indices)
-            if (mask := self._columns.mask) is not None:
-                self._columns.mask = mask[indices.to(mask.device)]
+            columns.record.reorder(on_host)
+            if columns.mask is not None:
+                columns.mask = columns.mask[indices.to(columns.mask.device)]
             if self.input_ids is not None:
                 self.input_ids = self.input_ids[indices.to(self.input_ids.device)]
+            also(indices)
 
     def join(self, other: Self) -> None:
-        """Add copies of `other`'s rows after these. Pad the shorter ones' ids and mask on the left from then on."""
+        """Add copies of `other`'s sequences after these. From then on, pad the shorter ids and masks on the left."""
         if not isinstance(other, ModelCache) or other._config is not self._config:
             raise CacheError("join takes another cache that was made for the same model.")
         if self._stock:
             raise CacheError("Rows cannot join a cache with recurrent layers. Start them in one batch.")
-        self._columns.require_whole()
-        other._columns.require_whole()
-        if other._columns.seen:
-            self._columns.require_room(other._columns.seen - self._columns.seen)
-            batch, joining = self._batch if self._columns.seen else 0, other._batch
-            self._columns.require_rows(batch + joining)
-            self.core.join(other.core)
-            self._columns.join(batch, other._columns, joining, self.core[0].store.require_spec("join").device)
+        ours, theirs = self._columns, other._columns
+        ours.require_clear()
+        theirs.require_clear()
+        if not theirs.padded_length:
+            return
+        ours.require_room(theirs.padded_length - ours.padded_length)
+        batch, joining = self._batch if ours.padded_length else 0, other._batch
+        ours.require_rows(batch + joining)
+        if batch and (cause := identity.difference(self._origin.sample, other._origin.sample)):
+            raise CacheError(f"join takes a cache that the same model wrote, but {cause}.")
+        commits = [plan_join(*pair) for pair in zip(self.core, other.core, strict=True)]
+        with self._changing():
+            for commit in commits:
+                commit()
+            ours.join(batch, theirs, joining, self.core[0].store.require_spec("join").device)
             self.input_ids = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -170,11 +219,12 @@ class ModelCache(TransformersCache):
         self.reorder(indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self._columns.seen:
+        if self._columns.padded_length:
             self.reorder(torch.arange(self._batch).repeat_interleave(repeats))
 
     def fork(self) -> Self:
         """An independent copy."""
+        self._columns.require_clear()
         return copy.deepcopy(self)
 
     def save(self, path: files.File, input_ids: Tensor | None = None) -> None:
@@ -183,36 +233,78 @@ class ModelCache(TransformersCache):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move to a device, or to the dtype that the model now has."""
-        self.core.to(*args, **kwargs)
-        for layer in self._stock:
-            stock.move(layer, *args, **kwargs)
-        if self._columns.mask is not None:
-            self._columns.mask = self._columns.mask.to(self.core[0].store.require_spec("to").device)
-        self._graph = self._seen_on_device = None
+        self._move(args, kwargs)
         return self
 
+    def _move(self, args: Any, kwargs: Any, also: Sequence[Any] = ()) -> None:
+        columns = self._columns
+        columns.require_clear()
+        torch.empty(0).to(*args, **kwargs)  # bad arguments fail here
+        with changing_unless_refused(columns.mark):
+            # A paged layer refuses every move, so it is asked first.
+            for layer in sorted(self.core, key=lambda x: not x.layout.geometry.page):
+                layer.to(*args, **kwargs)
+            for other in (*self._stock, *also):
+                stock.move(other, *args, **kwargs)
+            if columns.mask is not None:
+                columns.mask = columns.mask.to(self.core[0].store.require_spec("to").device)
+            self._graph = self._length_on_device = None
+
+    def require_convertible(self, format: str | Format | None) -> None:
+        """`kvfold.convert` asks this before it changes a layer."""
+        self._columns.require_clear()
+        if format is None or self._columns.max_batch is None:
+            return
+        now, then = (sum(self._full_size(x, new or x.format) for x in self.core) for new in (None, format))
+        if then > now:
+            raise CacheError(
+                f"The cache was sized for max_bytes, and {getattr(format, 'name', format)} would take {then / now:.1f} "
+                f"times the bytes of {self.format.name}. Make one with for_model, in that format."
+            )
+
+    def _full_size(self, layer: Any, format: str | Format) -> int:
+        """For one sequence. Until the first write, a common shape stands in for the layer's."""
+        shape, dtype = (1, 512, 64) if layer.is_latent else (1, 128, 128), getattr(torch, self._origin.dtype[6:])
+        if (spec := layer.store.spec) is not None:
+            kv, _, dtype, _ = spec
+            shape = kv.heads, kv.k.dim, kv.v.dim
+        twin = type(layer)(format, layer.layout, layer.policy)
+        twin.allocate(1, *shape, dtype=dtype, device="meta", num_query_heads=shape[0])
+        return int(twin.nbytes)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self._config)], memo[id(self._origin)] = self._config, self._origin  # they are the model's
+        memo[id(self._config)] = self._config  # it is the model's
         memo.update(stock.detached_copies(self._stock))
         twin = memo[id(self)] = object.__new__(type(self))
-        own = {"_graph": None, "_seen_on_device": None, "captures": 0, "replays": 0}
+        own = {"_graph": None, "_length_on_device": None, "_call": Call(), "captures": 0, "replays": 0}
         with torch.inference_mode(False):
             twin.__dict__.update(copy.deepcopy(self.__dict__ | own, memo))
         return twin
 
-    def count_written(self, columns: int) -> None:
-        """Count columns that were written straight to `core`'s layers, as a benchmark's random tokens are."""
-        self._columns.move(columns)
+    def count_written(self, tokens: int) -> None:
+        """Count tokens that were written straight to `core`'s layers, as a benchmark's random ones are."""
+        if not self._columns.padded_length:
+            self._origin.refresh()
+        self._columns.move(tokens)
 
     def unpacked_size(self) -> tuple[int, torch.dtype]:
-        """The bytes that the stock cache would take for the same columns, and its dtype."""
+        """The bytes that the stock cache would take for the same tokens, and its dtype."""
         total = self.nbytes - self.core.nbytes
         for entry in self.layers:
             if isinstance(entry, ModelLayer):
                 kv, batch, dtype, _ = entry.layer.store.require_spec("This")
-                kept = min(self._columns.seen, entry.window - 1) if entry.window else self._columns.seen
+                kept = (
+                    min(self._columns.padded_length, entry.window - 1) if entry.window else self._columns.padded_length
+                )
                 total += batch * kept * kv.heads * (kv.k.dim + kv.v.dim) * dtype.itemsize
         return total, dtype
+
+    def _changing(self) -> changing:
+        return changing(self._columns.mark, *(layer.mark for layer in self.core))
+
+    @property
+    def _record(self) -> TokenRecord:
+        return self._columns.record
 
     @property
     def _stock(self) -> list[Any]:
@@ -223,8 +315,8 @@ class ModelCache(TransformersCache):
         return self.core[0].store.require_spec("This").batch
 
     def _publish_length(self) -> None:
-        if self._seen_on_device is None:
+        if self._length_on_device is None:
             with torch.inference_mode(False):
                 device = self.core[0].store.require_spec("prepare").device
-                self._seen_on_device = torch.zeros((), dtype=torch.int64, device=device)
-        self._seen_on_device.fill_(self._columns.seen)
+                self._length_on_device = torch.zeros((), dtype=torch.int64, device=device)
+        self._length_on_device.fill_(self._columns.padded_length)

@@ -1,117 +1,137 @@
-"""transformers counts columns, padding included; layers count real tokens. This keeps the two in step."""
+"""transformers counts a padded length, and layers count real tokens. This keeps the two in step."""
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import CacheError
-from ..layer import KVLayer, require_pages
+from ..layer import KVLayer, Mark, changing, require_pages
+from .identity import Origin
+from .record import TokenRecord, joined
 
-_STOPPED = "A step stopped partway, after the cache had begun to change. It is unusable until reset()."
 _WAY_ON = (
     "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "
     "or reset() the cache."
 )
 
 
-class Columns:
-    """Shared by the attention layers of one cache."""
+class changing_unless_refused(changing):
+    """For a block whose first call may still refuse, which leaves everything as it was."""
 
-    def __init__(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None) -> None:
-        self.layers, self.max_tokens, self.most_rows = layers, max_tokens, most_rows
-        self.counts = [0] * len(layers)
-        self.mask: Tensor | None = None  # of the first columns; any after them are real
-        self.valid: Tensor | None = None  # of the newest step's tokens
-        self.valid_at: int | None = None  # the column at which that step began; None until there is one
-        self._open_at: int | None = None  # likewise for the model's forward pass, until it ends
-        self._is_recurring = False  # recurrent layers are under way, and the counts do not show how far
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        super().__exit__(None if kind is CacheError else kind, *error)
+
+
+class Pass(NamedTuple):
+    """A model's forward pass. One that wrote and never ended was cut short."""
+
+    model: type  # not the instance, since `kvfold.generate` runs a copy
+    start: int
+
+
+class Columns:
+    """What the attention layers of one cache share: the padded length, the padding, and the step under way."""
+
+    origin: Origin
+
+    def __init__(self, layers: Sequence[KVLayer], max_tokens: int | None, max_batch: int | None) -> None:
+        self.layers, self.max_tokens, self.max_batch = layers, max_tokens, max_batch
+        self.mark = Mark()  # set by the cache's verbs, and from a step's first attention layer to its last
+        self.outer_mark = Mark()  # for what changes before and after those: recurrent layers, or a graph
         self.delegations: list[str] = []  # the reasons given so far
         self.delegated = 0
+        self.reset()
 
     @property
-    def seen(self) -> int:
+    def padded_length(self) -> int:
         return self.counts[0]
 
     def reset(self) -> None:
-        self.counts, self._is_recurring = [0] * len(self.layers), False
-        self.mask = self.valid = self.valid_at = self._open_at = None
+        self.counts = [0] * len(self.layers)
+        self.record = TokenRecord()
+        self.mask: Tensor | None = None  # of the first tokens; any after them are real
+        self.valid: Tensor | None = None  # of the newest step's tokens
+        self.valid_at: int | None = None  # the length at which that step began; None until there is one
+        self.unwritten = 0  # the layers that the step has yet to write to
+        self.open: Pass | None = None
 
-    def require_even(self) -> None:
-        """Holds during a forward pass too, until its first attention layer writes."""
-        if self.counts.count(self.seen) != len(self.counts):
-            raise CacheError(_STOPPED)
-
-    def require_whole(self) -> None:
+    def require_clear(self) -> None:
         """Holds between forward passes."""
-        self.require_even()
-        if self._is_recurring or self._open_at not in (None, self.seen):
-            raise CacheError(_STOPPED)
-        self._open_at = None  # a pass that was interrupted before it wrote does not count
+        self.mark.require_clear()
+        self.outer_mark.require_clear()
+        if self.open is not None and self.open.start != self.padded_length:
+            raise CacheError("A step stopped partway, after the cache had changed. It is unusable until reset().")
+        self.open = None
 
-    def open_pass(self) -> None:
-        self.require_whole()
-        self._open_at = self.seen
+    def open_pass(self, module: object) -> None:
+        self.require_clear()
+        self.open = Pass(type(module), self.padded_length)
 
-    def close_pass(self, has_failed: bool) -> None:
-        """A pass that failed after writing stays open. One that wrote nothing must not be blamed for later writes."""
-        if not has_failed or self._open_at == self.seen:
-            self._open_at = None
+    def is_within_pass_of_another(self, module: object) -> bool:
+        return self.open is not None and self.open.model is not type(module)
+
+    def start_of_pass(self, module: object) -> int | None:
+        return self.open.start if self.open is not None and self.open.model is type(module) else None
+
+    def close_pass(self) -> None:
+        self.open = None
 
     def open_recurrence(self, shape: Sequence[int] | None, mask: Tensor | None) -> None:
         """Recurrent layers change before any attention layer could refuse, so a step's refusals come here too."""
-        self.require_even()
-        if self._is_recurring:
-            raise CacheError(_STOPPED)
+        self.mark.require_clear()
+        self.outer_mark.require_clear()
         if shape is not None:
             self._require_step(shape[0], shape[1], mask)
-        self._is_recurring = True
+        changing(self.outer_mark).__enter__()
 
     def close_recurrence(self) -> None:
-        self._is_recurring = False
+        changing(self.outer_mark).__exit__(None)
 
     def require_room(self, tokens: int) -> None:
-        if self.max_tokens is not None and self.seen + tokens > self.max_tokens:
+        if self.max_tokens is not None and self.padded_length + tokens > self.max_tokens:
             raise CacheError(
                 f"The cache has a capacity of max_tokens={self.max_tokens}, and this step needs "
-                f"{self.seen + tokens}. Raise max_tokens, or leave it out so that the cache grows."
+                f"{self.padded_length + tokens}. Raise max_tokens, or leave it out so that the cache grows."
             )
 
     def require_rows(self, batch: int) -> None:
-        if self.most_rows is not None and batch > self.most_rows:
-            raise CacheError(f"max_bytes holds {self.most_rows} rows of this setting, not {batch}. Pass batch={batch}.")
+        if self.max_batch is not None and batch > self.max_batch:
+            raise CacheError(f"max_bytes holds {self.max_batch} rows of this setting, not {batch}. Pass batch={batch}.")
 
     def _require_step(self, batch: int, tokens: int, mask: Tensor | None) -> None:
         self.require_room(tokens)
         self.require_rows(batch)
         spec = self.layers[0].store.spec
-        if self.seen and spec is not None and batch != spec.batch:
+        if self.padded_length and spec is not None and batch != spec.batch:
             raise CacheError(f"The cache holds batch size {spec.batch}, but these tokens have batch size {batch}.")
-        if mask is not None and mask.shape != (batch, self.seen + tokens):
+        if mask is not None and mask.shape != (batch, self.padded_length + tokens):
             raise CacheError(
-                f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.seen} cached and {tokens} "
-                f"new tokens need {[batch, self.seen + tokens]}. {_WAY_ON}"
+                f"attention_mask has shape {list(mask.shape)}, but {batch} rows of {self.padded_length} cached and "
+                f"{tokens} new tokens need {[batch, self.padded_length + tokens]}. {_WAY_ON}"
             )
         if any(layer.layout.geometry.page for layer in self.layers):
-            require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.seen :].sum(1))
+            require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.padded_length :].sum(1))
 
     def require_continuation(self, positions: Tensor) -> None:
         """Without padding there may be no mask, and only the positions show that cached tokens come again."""
         if (
-            self.seen
+            self.padded_length
             and self.mask is None
             and positions.shape[-1] > 1
             and not positions[..., 0].any()
             and positions[..., 1].all()
         ):
-            raise CacheError(f"These tokens start at position 0, but the cache holds {self.seen} already. {_WAY_ON}")
+            raise CacheError(
+                f"These tokens start at position 0, but the cache holds {self.padded_length} already. {_WAY_ON}"
+            )
 
-    def begin(self, k: Tensor, mask: Tensor | None) -> None:
-        """Make every refusal of a step before its first layer writes. `mask` covers all columns."""
+    def begin_step(self, k: Tensor, mask: Tensor | None) -> None:
+        """Make every refusal of a step before its first layer writes. `mask` covers the padded length."""
         tokens, valid = k.shape[2], None
-        self.require_even()
-        self.move(0)  # a refused step may have left its mask
+        self.mark.require_clear()
         self._require_step(k.shape[0], tokens, mask)
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
@@ -119,16 +139,29 @@ class Columns:
             if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.policy):
                 layer.store.needed(tokens, None if valid is None else valid.sum(1))
                 break
-        self.valid, self.valid_at = valid, self.seen
+        changing(self.mark).__enter__()
+        self.valid, self.valid_at, self.unwritten = valid, self.padded_length, len(self.layers)
         if valid is not None:
             self.mask = mask
 
+    def end_step(self) -> None:
+        """The last layer has written."""
+        if not self.valid_at:
+            self.origin.refresh()
+        changing(self.mark).__exit__(None)
+
+    def cancel_step(self) -> None:
+        """The first layer has refused."""
+        self.unwritten = 0
+        self.move(0)
+        changing(self.mark).__exit__(None)
+
     def _split(self, mask: Tensor, tokens: int) -> tuple[Tensor, Tensor | None]:
-        """The mask, and the validity of the new columns if any may be padding."""
-        valid = mask[:, self.seen :]
+        """The mask, and the validity of the new tokens if any may be padding."""
+        valid = mask[:, self.padded_length :]
         if tokens == 1 and not mask.is_cpu:  # a decode step does not wait for the device
             return mask, valid
-        changed = (mask[:, : self.seen] != self.real(len(mask), mask.device)).any()
+        changed = (mask[:, : self.padded_length] != self.real(len(mask), mask.device)).any()
         is_changed, all_real = torch.stack([changed, valid.all()]).tolist()
         if is_changed:
             raise CacheError(
@@ -137,34 +170,39 @@ class Columns:
             )
         return mask.clone(), None if all_real else valid
 
-    def real(self, batch: int, device: torch.device, columns: int | None = None) -> Tensor:
-        """[batch, columns]: false for padding."""
-        real = torch.ones(batch, self.seen if columns is None else columns, dtype=torch.bool, device=device)
+    def real(self, batch: int, device: torch.device, length: int | None = None) -> Tensor:
+        """[batch, length]: false for padding."""
+        real = torch.ones(batch, self.padded_length if length is None else length, dtype=torch.bool, device=device)
         if self.mask is not None:
             known = min(self.mask.shape[1], real.shape[1])
             real[:, :known] = self.mask[:, :known]
         return real
 
-    def real_among_last(self, columns: int, batch: int) -> list[int]:
+    def real_among_last(self, tokens: int, batch: int) -> list[int]:
         if self.mask is None:
-            return [columns] * batch
-        return self.real(batch, self.mask.device)[:, self.seen - columns :].sum(1).tolist()
+            return [tokens] * batch
+        return self.real(batch, self.mask.device)[:, self.padded_length - tokens :].sum(1).tolist()
 
-    def move(self, columns: int) -> None:
-        """Count columns that every layer gains or loses."""
-        self.counts = [self.seen + columns] * len(self.layers)
-        if self.mask is not None and columns <= 0:
-            self.mask = self.mask[:, : self.seen] if self.seen else None
+    def move(self, tokens: int) -> None:
+        """Count tokens, padding included, that every layer gains or loses."""
+        self.counts = [self.padded_length + tokens] * len(self.layers)
+        if tokens <= 0:
+            self.record.crop(self.padded_length)
+            if self.mask is not None:
+                self.mask = self.mask[:, : self.padded_length] if self.padded_length else None
 
     def join(self, batch: int, other: "Columns", other_batch: int, device: torch.device) -> None:
-        """The rows that have seen fewer columns get padding on their left."""
-        seen = max(self.seen, other.seen)
-        parts = [x.real(rows, device) for x, rows in ((self, batch), (other, other_batch)) if x.seen]
-        self.mask = torch.cat([torch.nn.functional.pad(part, (seen - part.shape[1], 0)) for part in parts])
-        self.counts = [seen] * len(self.layers)
+        """The shorter sequences get padding on their left."""
+        length = max(self.padded_length, other.padded_length)
+        parts = [(x, rows) for x, rows in ((self, batch), (other, other_batch)) if x.padded_length]
+        pad = torch.nn.functional.pad
+        self.mask = torch.cat([pad(x.real(rows, device), (length - x.padded_length, 0)) for x, rows in parts])
+        self.record = joined([(x.record, rows, x.padded_length) for x, rows in parts])
+        self.origin.sample = parts[0][0].origin.sample
+        self.counts = [length] * len(self.layers)
 
-    def may_have_evicted(self, columns: int) -> bool:
-        return any(layer.policy is not None and layer.policy.budget < columns for layer in self.layers)
+    def may_have_evicted(self, length: int) -> bool:
+        return any(layer.policy is not None and layer.policy.budget < length for layer in self.layers)
 
     def delegate(self, reason: str) -> None:
         self.delegated += 1

@@ -13,7 +13,7 @@ from ..formats import Format
 from ..io import files
 from ..policies import Policy
 from . import stock
-from .cache import ModelCache
+from .cache import Formats, ModelCache
 from .saving import snapshot
 
 
@@ -26,7 +26,7 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return int(self.self_attention_cache.nbytes + stock.nbytes(self.cross_attention_cache.layers))
 
     @property
-    def format(self) -> Format:
+    def format(self) -> Format | Formats:
         return self.self_attention_cache.format  # type: ignore[no-any-return]
 
     @property
@@ -54,7 +54,9 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]
 
     def reset(self) -> None:
-        self.self_attention_cache.reset()
+        self.self_attention_cache._reset(also=self._reset_cross)
+
+    def _reset_cross(self) -> None:
         self.cross_attention_cache = DynamicCache()
         self.is_updated: dict[int, bool] = {}
 
@@ -62,13 +64,27 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         self.self_attention_cache.crop(tokens_to_remove)
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
-        self.self_attention_cache.reorder(rows)
-        self.cross_attention_cache.reorder_cache(torch.as_tensor(rows))
+        self.self_attention_cache._reorder(rows, also=self.cross_attention_cache.reorder_cache)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.reorder(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        indices = torch.as_tensor(indices)
+        self.reorder(indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.get_seq_length():
+            self.reorder(torch.arange(self.self_attention_cache._batch).repeat_interleave(repeats))
+
+    def require_convertible(self, format: str | Format | None) -> None:
+        self.self_attention_cache.require_convertible(format)
 
     def check_dynamic_cache(self, method: str) -> None:
         """Our cache has the methods that transformers keeps for its dynamic one."""
 
     def fork(self) -> Self:
+        self.self_attention_cache._columns.require_clear()
         return copy.deepcopy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -89,7 +105,5 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
             self.is_updated[index] = True
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        self.self_attention_cache.to(*args, **kwargs)
-        for layer in self.cross_attention_cache.layers:
-            stock.move(layer, *args, **kwargs)
+        self.self_attention_cache._move(args, kwargs, also=self.cross_attention_cache.layers)
         return self

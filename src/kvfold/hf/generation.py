@@ -2,35 +2,48 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..errors import require_int
+from ..errors import CacheError, require_int
 from .cache import ModelCache
-from .encoder_decoder import EncoderDecoderModelCache
 from .graph import Replayer, say_once
+from .identity import rope_limit
+from .inputs import cache_in
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`model.generate(...)`, with the same arguments and results, replaying decode steps from a CUDA graph.
 
-    On a CPU, or without a cache from `for_model`, it is plain `generate()`. So it is for a model that cannot
-    be captured, with one warning. `prefill_chunk_size` also works on a cache that already holds tokens.
+    The cache keeps what it shares with the start of the prompt, and drops the rest. Without a cache from
+    `for_model` this is plain `generate()`. A model that cannot be captured runs eagerly, with one warning.
     """
-    cache = kwargs.get("past_key_values", kwargs.get("cache"))
-    if not isinstance(cache, ModelCache) or not isinstance(model, PreTrainedModel):
-        if isinstance(cache, ModelCache | EncoderDecoderModelCache) and next(model.parameters()).is_cuda:
-            say_once(model, "it is an encoder-decoder" if isinstance(model, PreTrainedModel) else "it is wrapped")
+    if (cache := cache_in(kwargs)) is None:
         return model.generate(*args, **kwargs)  # type: ignore[operator]
+    path, inner = next(((n, x) for n, x in model.named_modules() if isinstance(x, PreTrainedModel)), ("", model))
+    is_decoder_only = any(value is cache for value in kwargs.values())
+    is_cuda = next(model.parameters()).is_cuda
+    if is_cuda and (path or not is_decoder_only):
+        say_once(model, "it is wrapped" if is_decoder_only else "it is an encoder-decoder")
+    stand_in: Any = model
+    if is_decoder_only:
+        replayer = Replayer(inner, cache) if is_cuda and not path else None
+        stand_in = _with_forward(model, path, _forward(inner, cache, replayer, _take_chunk_size(model, kwargs)))
+    try:
+        cache._call.may_drop = True
+        output = stand_in.generate(*args, **kwargs)
+    finally:
+        cache._call.may_drop = False
+    if not cache.get_seq_length():
+        raise CacheError("The model's generate() did not use the cache that it was given. Use the stock cache.")
+    return output
 
-    chunk_size = _take_chunk_size(model, kwargs)
-    if (kwargs.get("generation_config") or model.generation_config).use_cache is False:
-        kwargs.setdefault("use_cache", True)  # some checkpoints keep this from their training
-    replayer = Replayer(model, cache) if model.device.type == "cuda" else None
 
+def _forward(model: Any, cache: ModelCache, replayer: Replayer | None, chunk_size: int | None) -> Callable[..., Any]:
     @functools.wraps(model.forward)
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
@@ -38,12 +51,23 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return model.forward(*positional, **inputs)
         if replayer is not None and replayer.is_decode_step(inputs):
             return replayer.step(inputs)
-        return _in_chunks(model.forward, _without_cached(inputs, cache), chunk_size)
+        if chunk_size is None:
+            return model.forward(**_without_cached(inputs, cache))
+        return _in_chunks(model.forward, _without_cached(inputs, cache), chunk_size, cache)
 
-    # A shallow copy shares the weights, and leaves the user's model as it is for other threads.
-    stand_in = copy.copy(model)
-    stand_in.forward = forward
-    return stand_in.generate(*args, **kwargs)
+    return forward
+
+
+def _with_forward(model: nn.Module, path: str, forward: Callable[..., Any]) -> Any:
+    """A shallow copy whose module at `path` has this `forward`. The user's model stays as it is for other threads."""
+    name, _, rest = path.partition(".")
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _compiled_call_impl=None)
+    if path:
+        vars(twin)["_modules"] = model._modules | {name: _with_forward(model.get_submodule(name), rest, forward)}
+    else:
+        vars(twin)["forward"] = forward
+    return twin
 
 
 def _take_chunk_size(model: Any, kwargs: dict[str, Any]) -> int | None:
@@ -61,21 +85,19 @@ def _take_chunk_size(model: Any, kwargs: dict[str, Any]) -> int | None:
 
 
 def _without_cached(inputs: dict[str, Any], cache: ModelCache) -> dict[str, Any]:
-    """`generate()` feeds cached tokens again in assisted decoding, and when the whole prompt is cached."""
+    """`generate()` feeds cached tokens again in assisted decoding."""
     ids, mask, positions = (inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
-    if ids is None or not 0 < cache.get_seq_length() <= ids.shape[1]:
+    if ids is None or not 0 < cache.get_seq_length() < ids.shape[1]:
         return inputs
     if not (mask.shape == ids.shape if mask is not None else positions is not None and not positions[..., 0].any()):
         return inputs
-    if cache.get_seq_length() == ids.shape[1]:
-        cache.crop(-1)  # the last token runs again, for its logits
     per_token = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
     return inputs | {
         name: inputs[name][..., cache.get_seq_length() :] for name in per_token if inputs.get(name) is not None
     }
 
 
-def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int | None) -> Any:
+def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int, cache: ModelCache) -> Any:
     tensors = {name for name, value in inputs.items() if isinstance(value, Tensor | dict)}
     name = "input_ids" if "input_ids" in tensors else "inputs_embeds"
     # Images belong to particular tokens, and a caller who wants every token's outputs needs one pass.
@@ -83,11 +105,13 @@ def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int | 
     wants_all = (
         inputs.get("logits_to_keep") != 1 or inputs.get("output_hidden_states") or inputs.get("output_attentions")
     )
-    if size is None or not is_text or wants_all:
+    if not is_text or wants_all:
         return forward(**inputs)
     tokens, mask, positions = inputs[name].shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
-    for start in range(0, tokens, size):
-        stop = min(start + size, tokens)
+    # A pass that stops short of a model's rotary limit would give its keys the frequencies of a short text.
+    within = (rope_limit(cache._config) or 0) - cache.get_seq_length()
+    first = max(size, within + 1) if tokens > within else size
+    for start, stop in itertools.pairwise([0, *range(first, tokens, size), tokens]):
         part = {name: inputs[name][:, start:stop]}
         if mask is not None:
             part["attention_mask"] = mask[:, : mask.shape[1] - tokens + stop]

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .cache import ModelCache
+from .columns import changing_unless_refused
+from .identity import adapter_settings
 from .masks import PREFIX
 
 _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -28,7 +30,7 @@ def say_once(model: nn.Module, reason: str) -> None:
 class Recording:
     """Lives on the cache, and so must not refer to it: its memory would wait for the garbage collector."""
 
-    key: object  # the weights' addresses and the step's arguments
+    key: object  # the weights' addresses, the adapters and the step's arguments
     inputs: dict[str, Tensor]
     graph: torch.cuda.CUDAGraph | None = None
     epochs: list[int] = field(default_factory=list)
@@ -38,17 +40,19 @@ class Recording:
 
 
 class Replayer:
-    """Runs the decode steps of one `generate()` call. The first step of a kind is a rehearsal, run eagerly."""
+    """Runs the decode steps of one `generate()` call. The first step of a kind is a warm-up, run eagerly."""
 
     def __init__(self, model: Any, cache: ModelCache) -> None:
         self.model, self.cache = model, cache
         self.weights: list[int] = []
+        self.adapters: list[object] = []
         self.is_off = self.has_begun = False
 
     def _inspect(self) -> None:
         """Walking the model takes milliseconds, which the first token need not wait for."""
         model, cache, parameters = self.model, self.cache, list(self.model.parameters())
         self.weights = [x.data_ptr() for x in (*parameters, *model.buffers())]
+        self.adapters = adapter_settings(model)
         if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
             self._give_up("it spans several devices")
         elif cache._stock:
@@ -77,40 +81,42 @@ class Replayer:
             self._give_up("its steps take arguments that are not tensors")
             return self.model.forward(**inputs)
         shapes = {name: (x.shape, x.dtype) for name, x in tensors.items()}
-        key = (self.weights, shapes, options, torch.is_autocast_enabled("cuda"))
+        key = (self.weights, self.adapters, shapes, options, torch.is_autocast_enabled("cuda"))
 
         with torch.cuda.device(self.model.device):
             recording = self.cache._graph
             if recording is None or recording.key != key:
                 with torch.inference_mode(False):
                     self.cache._graph = Recording(key, {name: x.clone() for name, x in tensors.items()})
-                return self._rehearse(maskless)
-            self.cache.prepare(1)
+                return self._warm_up(maskless)
             for name, x in tensors.items():
                 recording.inputs[name].copy_(x)
-            epochs = [layer.store.epoch for layer in self.cache._columns.layers]
-            if recording.epochs != epochs:
-                self._capture(recording, maskless | recording.inputs)
-                recording.epochs = epochs
-            recording.graph.replay()
+            # `prepare` counts the token that only the replay writes.
+            with changing_unless_refused(self.cache._columns.outer_mark):
+                self.cache.prepare(1)
+                epochs = [layer.store.epoch for layer in self.cache._columns.layers]
+                if recording.epochs != epochs:
+                    self._capture(recording, maskless | recording.inputs)
+                    recording.epochs = epochs
+                recording.graph.replay()
         self.cache.replays += 1
         outputs = tree_map_only(Tensor, Tensor.clone, recording.outputs)
         return recording.output_type(**outputs, **{recording.cache_field: self.cache})
 
-    def _rehearse(self, inputs: dict[str, Any]) -> Any:
+    def _warm_up(self, inputs: dict[str, Any]) -> Any:
         """A real step that compiles the kernels, and shows what a capture could not survive."""
         columns, recording, self.cache._graph = self.cache._columns, self.cache._graph, None
         delegated, mode = columns.delegated, torch.cuda.get_sync_debug_mode()
         self.cache._publish_length()
         with _side_stream(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.cache._rehearsing = True
-            torch.cuda.set_sync_debug_mode("warn")
             try:
+                self.cache._is_warming_up = True
+                torch.cuda.set_sync_debug_mode("warn")
                 output = self.model.forward(**inputs)
             finally:
+                self.cache._is_warming_up = False
                 torch.cuda.set_sync_debug_mode(mode)
-                self.cache._rehearsing = False
         if columns.delegated != delegated:
             self._give_up("its steps go to the model's own attention")
         elif any("called a synchronizing" in str(warning.message) for warning in caught):

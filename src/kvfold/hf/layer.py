@@ -66,6 +66,9 @@ class ModelLayer(CacheLayerMixin):
         self.columns, self.index, self.layer = columns, index, columns.layers[index]
         self.config, self.window, self.uses, self.is_chunked = config, window, uses, is_chunked
         self.is_sliding, self.is_latent = window is not None, self.layer.is_latent
+        # By the second layer's `update`, a model has begun its step. A lone layer has only the hooks to go by.
+        self.is_checked = index > 0 or len(columns.layers) == 1
+        self.uses_left = 0
         self.layer_id = compiled.LayerId(self)
 
     @property
@@ -74,11 +77,11 @@ class ModelLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:
-        return self._by_column()[0] if self.is_initialized else None
+        return self._padded()[0] if self.is_initialized else None
 
     @property
     def values(self) -> Tensor | None:
-        return self._by_column()[1] if self.is_initialized else None
+        return self._padded()[1] if self.is_initialized else None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The first write allocates."""
@@ -101,6 +104,8 @@ class ModelLayer(CacheLayerMixin):
         if key_states.dtype != value_states.dtype and torch.is_autocast_enabled(key_states.device.type):
             key_states = key_states.to(value_states.dtype)  # RoPE leaves keys in fp32
         if self.config._attn_implementation.startswith(PREFIX):
+            if self.is_checked and not self.columns.unwritten:
+                self._require_model(key_states)
             handle = Handle(self, key_states, value_states)
             return handle, handle
         # The model masks its own padding, which is therefore stored like any token.
@@ -109,7 +114,7 @@ class ModelLayer(CacheLayerMixin):
     def decoded(
         self, q: Tensor | None, k: Tensor, v: Tensor, mask: Tensor | None, write_kv: bool, reason: str | None
     ) -> tuple[Tensor, Tensor]:
-        """Keys and values by column, as a full cache would have them, for the model's own attention.
+        """Keys and values with their padding, as a full cache would have them, for the model's own attention.
 
         `reason` says why the kernels could not serve the call; there is none for a latent cache's first prompt.
         """
@@ -119,16 +124,22 @@ class ModelLayer(CacheLayerMixin):
             raise CacheError(f"A window of kvfold's own cannot be combined with {reason}. Leave the window out.")
         if self.columns.may_have_evicted(self.get_seq_length()):
             raise CacheError(f"Eviction cannot be combined with {reason}: each head keeps its own tokens.")
-        valid = self._begin(k, mask)
         if reason is not None:
             self.columns.delegate(reason)
-        keys, values = k, v
-        if self.get_seq_length():
-            require_fit(self.layer, k, v, valid)
-            keys, values = (torch.cat(pair, 2) for pair in zip(self._by_column(), (k, v), strict=True))
+        is_first, valid = self._begin(k, mask, write_kv)
+        try:
+            keys, values = k, v
+            if self.get_seq_length():
+                require_fit(self.layer, k, v, valid)
+                keys, values = (torch.cat(pair, 2) for pair in zip(self._padded(), (k, v), strict=True))
+            if write_kv:
+                self.layer.append(k, v, valid, q=q)
+        except CacheError:
+            if is_first:
+                self.columns.cancel_step()
+            raise
         if write_kv:
-            self.layer.append(k, v, valid, q=q)
-            self.columns.counts[self.index] += k.shape[2]
+            self._count(k.shape[2])
         return keys, values
 
     def attend_eagerly(
@@ -138,21 +149,50 @@ class ModelLayer(CacheLayerMixin):
         if ops.is_recording(k.device):  # `prepare` does the counting
             valid = None if mask is None else mask[:, -k.shape[2] :]
             return self.layer.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
-        out = self.layer.attend_eagerly(q, k, v, self._begin(k, mask), scale, softcap, sink_logits, write_kv)
+        is_first, valid = self._begin(k, mask, write_kv)
+        try:
+            out = self.layer.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
+        except CacheError:
+            if is_first:
+                self.columns.cancel_step()
+            raise
         if write_kv:
-            self.columns.counts[self.index] += k.shape[2]
+            self._count(k.shape[2])
         return out
 
-    def _begin(self, k: Tensor, mask: Tensor | None) -> Tensor | None:
+    def _begin(self, k: Tensor, mask: Tensor | None, write_kv: bool) -> tuple[bool, Tensor | None]:
+        """Whether this call begins the step, and which of the step's tokens are real."""
+        columns, is_first = self.columns, False
         if self.index == 0:
-            self.columns.begin(k, mask)
-        elif self.columns.valid_at != self.get_seq_length():
+            # Layers that share the first one's keys call it again within the step, and the last of them writes.
+            is_first = not (columns.unwritten and self.uses_left and write_kv == (self.uses_left == 1))
+            if is_first:
+                columns.begin_step(k, mask)
+            self.uses_left = (self.uses if is_first else self.uses_left) - 1
+        elif not columns.unwritten or columns.valid_at != columns.counts[self.index]:
             raise CacheError(
                 "The model does not run the attention layers that its config lists; kvfold cannot follow it."
             )
-        return None if self.columns.valid is None else self.columns.valid.to(k.device)
+        return is_first, None if columns.valid is None else columns.valid.to(k.device)
 
-    def _by_column(self) -> tuple[Tensor, Tensor]:
+    def _count(self, tokens: int) -> None:
+        columns = self.columns
+        columns.counts[self.index] += tokens
+        columns.unwritten -= 1
+        if not columns.unwritten:
+            columns.end_step()
+
+    def _require_model(self, k: Tensor) -> None:
+        """A handle stores its tokens only when it reaches the attention function."""
+        if torch.compiler.is_compiling() or ops.is_recording(k.device):
+            return
+        if self.index or self.columns.open is None:
+            raise CacheError(
+                "update() was called outside the model's attention, where it would store nothing. To fill the cache, "
+                "run the model on the tokens. To keep keys and values of your own, use a kvfold.Cache."
+            )
+
+    def _padded(self) -> tuple[Tensor, Tensor]:
         spec = self.layer.store.require_spec("Reading")
         real = self.columns.real(spec.batch, spec.device, self.get_seq_length())
         return read_at(self.layer, torch.where(real, real.cumsum(1) - 1, -1))

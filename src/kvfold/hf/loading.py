@@ -3,33 +3,45 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..cache import restore_layer
-from ..errors import CacheError
+from ..errors import CacheError, require_int
 from ..io import files
+from ..layer import KVLayer
 from ..layouts import Pool
 from ..policies import Policy
 from . import identity, stock
+from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
+from .record import UNKNOWN, Media
 
 
 def restore(saved: files.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None) -> Any:
     plan, about = Plan(model), saved.description.get("model")
     if about is None:
         raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
-    identity.require_same(plan.facts, about["facts"], plan.decoder, saved.under("weights."))
+    identity.require_same_facts(plan.facts, about["facts"])
+    if "sampled" in about:
+        identity.require_same_weights(identity.take_sample(plan.decoder), _sample(saved, about))
+    else:
+        identity.require_same_last_rows(plan.decoder, saved.under("weights."))
+    _require(len(saved.description["layers"]) == len(plan.attention), "its layers are not those that it lists")
     devices = _devices(plan.decoder, len(plan.layers))
     layers = [
         restore_layer(saved, place, devices[index], backend, policy, pool) for place, index in enumerate(plan.attention)
     ]
-    for layer, rotary in zip(layers, plan.rotaries, strict=True):
-        identity.require_same_rotary(rotary, layer.rotary)
+    if identity.rope_limit(plan.text) is None:  # otherwise they follow the last prompt, and the facts stand for them
+        for layer, rotary in zip(layers, plan.rotaries, strict=True):
+            identity.require_same_rotary(rotary, layer.rotary)
+    length, mask = _padding(saved, about, layers)
     cache = plan.assemble(layers, about["max_tokens"], about.get("most_rows"))
-    cache._columns.move(about["columns"])
-    if "mask" in saved.tensors:
-        cache._columns.mask = saved.tensors["mask"].to(devices[0], copy=True)
+    cache._columns.move(length)
+    if mask is not None:
+        cache._columns.mask = mask.to(devices[0], copy=True)
+    if length:
+        _restore_record(saved, about, cache, devices[0])
     if "input_ids" in saved.tensors:
         cache.input_ids = saved.tensors["input_ids"].to(devices[0], copy=True)
     for index in cache._blank:
@@ -41,6 +53,56 @@ def restore(saved: files.Saved, model: nn.Module, backend: str | None, policy: P
     if isinstance(result, EncoderDecoderModelCache):
         result._restore_cross({name: x.to(devices[0], copy=True) for name, x in saved.under("cross.").items()})
     return result if about["dtype"] == str(plan.decoder.dtype) else result.to(plan.decoder.dtype)
+
+
+def _require(condition: bool, cause: str) -> None:
+    if not condition:
+        raise CacheError(f"It is damaged: {cause}.")
+
+
+def _sample(saved: files.Saved, about: dict[str, Any]) -> identity.Sample:
+    names, values = about["sampled"], saved.tensors["sample"]
+    _require(values.shape == (len(names), identity.VALUES), "its sample of the weights has the wrong shape")
+    return identity.Sample(names, values.float(), about["adapters"])
+
+
+def _padding(saved: files.Saved, about: dict[str, Any], layers: list[KVLayer]) -> tuple[int, Tensor | None]:
+    """The padded length and the mask, which must agree with every layer and with the limits."""
+    length, mask, lengths = about["columns"], saved.tensors.get("mask"), [layer.lengths for layer in layers]
+    require_int("Its columns", length, 0)
+    batch = len(lengths[0]) if length else 0
+    for name, least in (("max_tokens", length), ("most_rows", batch)):
+        if about.get(name) is not None:
+            require_int(f"Its {name}", about[name], max(least, 1))
+    if not length:
+        _require(not any(map(any, lengths)), "it counts 0 columns, but its layers hold tokens")
+        return 0, None
+    real = [length] * batch
+    if mask is not None:
+        _require(mask.ndim == 2 and len(mask) == batch, f"its mask is not that of {batch} sequences")
+        mask = mask[:, :length].bool()
+        real = [length - padding for padding in (~mask).sum(1).tolist()]
+    for found in lengths:
+        _require(bool(found) and found == real, f"it counts {length} columns, but a layer has seen {found} tokens")
+    return length, mask
+
+
+def _restore_record(saved: files.Saved, about: dict[str, Any], cache: ModelCache, device: torch.device) -> None:
+    batch, length, record = cache._batch, cache._columns.padded_length, cache._record
+    entries = torch.full((batch, length), UNKNOWN, device="cpu")
+    for name in ("input_ids", "tokens"):  # the caller's ids stand in where the cache did not see them
+        if (x := saved.tensors.get(name)) is not None:
+            fits = x.ndim == 2 and len(x) == batch and (x.shape[1] == length or name == "input_ids")
+            _require(fits and x.shape[1] >= length, f"its {name} do not cover {batch} sequences of {length} tokens")
+            entries = torch.where(x[:, :length] == UNKNOWN, entries, x[:, :length].long())
+    record.write(0, entries)
+    record.media = [Media(*x) for x in about.get("media", ())]
+    for x in record.media:
+        is_whole = all(type(count) is int for count in x[:3])
+        _require(is_whole and 0 <= x.start < x.stop <= length, "its media lie outside its tokens")
+    for name, values in saved.under("sequences.").items():
+        _require(values.shape[:1] == (batch,), f"its {name} are not those of {batch} sequences")
+        record.per_sequence[name] = values.to(device, copy=True)
 
 
 def _devices(decoder: Any, count: int) -> list[torch.device]:
