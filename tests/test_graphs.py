@@ -156,3 +156,75 @@ def test_a_model_that_cannot_be_captured_says_so_once():
             assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, tolerance=0)
     assert sum("without a CUDA graph" in str(warning.message) for warning in caught) == 1
     assert cache.replays == 0
+
+
+def test_a_loaded_cache_replays(tmp_path):
+    model = tiny(dtype=BF16)
+    cache, generate = kvfold.for_model(model, "int4", max_tokens=256), functools.partial(kvfold.generate, model)
+    cache.save(tmp_path / "cache", run(generate, prompt(80, 9), cache).sequences)
+    loaded = kvfold.load(tmp_path / "cache", model)
+    again = {"input_ids": loaded.input_ids, "attention_mask": loaded.attention_mask}
+    assert_same_run(run(generate, again, loaded), run(model.generate, again, cache), tolerance=0)
+    assert (loaded.captures, loaded.replays) == (1, 10)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_replayed_tokens_are_recorded_as_eager_ones_are(beams):
+    model, inputs = tiny(dtype=BF16), prompt(20)
+    cache, twin = (kvfold.for_model(model, "int4", max_tokens=400) for _ in range(2))
+    ids = run(functools.partial(kvfold.generate, model), inputs, cache, new=300, num_beams=beams).sequences
+    run(model.generate, inputs, twin, new=300, num_beams=beams)
+    assert cache.replays == 298
+    assert torch.equal(cache._record.read(beams, 319), twin._record.read(beams, 319))
+    assert ids[0, :319].tolist() in cache._record.read(beams, 319).tolist()
+
+
+def test_another_prompt_crops_the_cache_and_keeps_its_graph():
+    model = tiny()
+    cache, generate = kvfold.for_model(model, "exact", max_tokens=64), functools.partial(kvfold.generate, model)
+    ids = run(generate, prompt(20), cache).sequences.clone()
+    ids[0, 25] = ids[0, 25] % 80 + 3
+    assert_same_run(run(generate, {"input_ids": ids}, cache), run(model.generate, {"input_ids": ids}), 2e-3)
+    assert cache.captures == 1
+
+
+@torch.no_grad()
+def test_the_record_neither_waits_for_the_device_nor_grows_on_it():
+    model, ids = tiny(dtype=BF16), prompt(1124)["input_ids"]
+    cache, used = kvfold.for_model(model, "int4", kvfold.Streaming(80, interval=16)), []
+    model(ids[:, :99], past_key_values=cache), model(ids[:, 99:100], past_key_values=cache)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for index in range(100, 1124):
+            model(ids[:, index : index + 1], past_key_values=cache)
+            used.append(torch.cuda.memory_allocated())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert max(used[-256:]) <= max(used[256:512])
+    assert cache._record.read(1, 1124).tolist() == ids.tolist()
+
+
+def test_a_graph_does_not_outlive_its_adapter():
+    peft, model, inputs = pytest.importorskip("peft"), tiny(dtype=BF16), prompt(9)
+    for name in ("first", "second"):
+        model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False), name)
+    cache = kvfold.for_model(model.eval(), "int4", max_tokens=64)
+    for name in ("first", "second"):
+        model.set_adapter(name)
+        wanted = run(model.generate, inputs, kvfold.for_model(model, "int4", max_tokens=64))
+        assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, tolerance=0)
+    assert cache.captures == 2
+
+
+def test_an_interrupt_just_before_a_replay_spoils_the_cache(monkeypatch):
+    def interrupt(graph):
+        raise KeyboardInterrupt
+
+    model, inputs = tiny(dtype=BF16), prompt(9)
+    cache = kvfold.for_model(model, "int4")
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(functools.partial(kvfold.generate, model), inputs, cache)
+    for each in (model, model.base_model):
+        with pytest.raises(CacheError, match=r"until reset\(\)"):
+            each(inputs["input_ids"][:, :1], past_key_values=cache)

@@ -90,6 +90,19 @@ def test_saving_forking_and_converting(tmp_path, format):
     torch.testing.assert_close(list(converted), list(cache), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("format", ["exact", "fp8"])
+@pytest.mark.parametrize("kind", ["growable", "static", "paged"])
+def test_a_reset_cache_answers_as_a_new_one(format, kind):
+    model, pool, inputs = deepseek(), Pool(40, 16), prompt(7)
+    options = {"growable": {}, "static": {"max_tokens": 64}, "paged": {"layout": Paged(pool)}}[kind]
+    cache = kvfold.for_model(model, format, **options)
+    run(model.generate, prompt(30), cache, new=3)
+    cache.reset()
+    assert (cache.get_seq_length(), pool.free) == (0, 40)
+    wanted = run(model.generate, inputs, kvfold.for_model(model, format, **options), new=3)
+    assert_same_run(run(model.generate, inputs, cache, new=3), wanted, tolerance=0)
+
+
 @pytest.mark.parametrize("by_hook", [False, True])
 def test_an_adapted_projection_is_not_absorbed(by_hook):
     model, inputs = deepseek(), prompt(9, 12)

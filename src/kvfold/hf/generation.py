@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import CacheError, require_int
+from .arguments import CACHE
 from .cache import ModelCache
 from .graph import Replayer, say_once
 from .identity import rope_limit
-from .inputs import cache_in
+from .inputs import CACHE_NAMES, cache_in
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -24,8 +25,10 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """
     if (cache := cache_in(kwargs)) is None:
         return model.generate(*args, **kwargs)  # type: ignore[operator]
+    given = [kwargs.pop(name, None) for name in CACHE_NAMES]
+    kwargs[CACHE] = next(x for x in given if x is not None)  # under the name that this transformers prefers
     path, inner = next(((n, x) for n, x in model.named_modules() if isinstance(x, PreTrainedModel)), ("", model))
-    is_decoder_only = any(value is cache for value in kwargs.values())
+    is_decoder_only = kwargs[CACHE] is cache
     is_cuda = next(model.parameters()).is_cuda
     if is_cuda and (path or not is_decoder_only):
         say_once(model, "it is wrapped" if is_decoder_only else "it is an encoder-decoder")

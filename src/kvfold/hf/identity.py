@@ -134,7 +134,7 @@ def _adapted_weights(module: Any, prefix: str, adapters: dict[str, list[float]])
                 yield prefix + ".".join(f"adapter{place}" if part == adapter else part for part in path), x
 
 
-def adapter_settings(model: nn.Module) -> list[object]:
+def adapter_settings(model: Any) -> list[object]:
     """All that decides which adapters run. A CUDA graph freezes it."""
     return [
         (x.disable_adapters, getattr(x, "merged", False), list(x.active_adapters), repr(getattr(x, "scaling", None)))

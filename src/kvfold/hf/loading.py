@@ -97,9 +97,9 @@ def _restore_record(saved: files.Saved, about: dict[str, Any], cache: ModelCache
             entries = torch.where(x[:, :length] == UNKNOWN, entries, x[:, :length].long())
     record.write(0, entries)
     record.media = [Media(*x) for x in about.get("media", ())]
-    for x in record.media:
-        is_whole = all(type(count) is int for count in x[:3])
-        _require(is_whole and 0 <= x.start < x.stop <= length, "its media lie outside its tokens")
+    for start, stop, items, _ in record.media:
+        is_whole = all(type(count) is int for count in (start, stop, items))
+        _require(is_whole and 0 <= start < stop <= length, "its media lie outside its tokens")
     for name, values in saved.under("sequences.").items():
         _require(values.shape[:1] == (batch,), f"its {name} are not those of {batch} sequences")
         record.per_sequence[name] = values.to(device, copy=True)
