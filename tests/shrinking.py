@@ -36,6 +36,8 @@ SHARED = {
 GEMMA3N = SHARED | {"intermediate_size": 64, "activation_sparsity_pattern": [0.95, 0.0] * 2}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8}
 INDEXER |= {"indexer_compress_ratio": 2}
+DRAFTER = SHARED | {"num_kv_shared_layers": 4, "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64}
+DRAFTER |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
@@ -50,7 +52,9 @@ SPECIAL = {
     "dots1": EXPERTS,
     "gemma3n_text": GEMMA3N,
     "gemma3n": {"text_config": GEMMA3N},
+    "gemma4_assistant": {"text_config": DRAFTER | {"model_type": "gemma4_text"}},
     "gemma4_text": SHARED,
+    "gemma4_unified_assistant": {"text_config": DRAFTER | {"model_type": "gemma4_unified_text"}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": {"head_dim": 128},
