@@ -12,6 +12,10 @@ from triton.runtime.jit import JITFunction
 
 import kvfold
 from kvfold import Paged, Pool, Ring, Static, ops
+from kvfold.ops.attention import attend
+from kvfold.ops.state import Bounds, Chunk, Ragged, Softmax
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 def compile_instead_of_launching(capability):
@@ -26,30 +30,54 @@ def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = lambda self, *args, warmup, **options: compiled.append(run(self, *args, warmup=True, **options))
     ops.choose = lambda requested, device: "triton"
-    ops.load("triton").plans.can_overlap = lambda device: capability >= 90
+    plans = ops.load("triton").plans
+    plans.can_overlap, plans.is_hopper = lambda device: capability >= 90, lambda device: capability == 90
     return compiled
+
+
+def write(layer, dtype, dim, count, **options):
+    layer(*(torch.zeros(1, heads, count, dim, dtype=dtype) for heads in (8, 2, 2)), **options)
+
+
+def flat_batch():
+    """Uneven heads in a table of one page, with indices."""
+    layer = kvfold.KVLayer("int4", Paged(Pool(4, 1024)))
+    layer.allocate(2, 2, 64, dtype=BF16)
+    (storage, sequences), index = layer.store.view(), torch.zeros(2, dtype=torch.int32)
+    sequences = sequences._replace(residual_index=index, stats_index=index, even_heads=False)
+    chunk = Chunk.flat(*(torch.zeros(41, heads, 64, dtype=BF16) for heads in (8, 2, 2)), Ragged.of([1, 40], "cpu"))
+    attend(ops.load("triton"), storage, sequences, chunk, Softmax(1.0), Bounds(), write_kv=True)
 
 
 def main(capability):
     torch.empty_like = torch.zeros_like  # no kernel runs, and some results serve as indices
     compiled = compile_instead_of_launching(capability)
-    for format, layout, dtype, dim, counts, options in [
-        ("int4", Static(512), torch.bfloat16, 128, (1, 40), {}),
-        ("fp8", Ring(64, sinks=4), torch.float16, 48, (3,), {"softcap": 30.0, "sink_logits": torch.zeros(8)}),
-        ("k4v2", Paged(Pool(4, 16)), torch.float32, 16, (1,), {}),
-        ("plain-int8", Static(512, token_major=True), torch.float16, 64, (1,), {}),
-        ("exact", Ring(64), torch.bfloat16, 256, (1, 40), {}),
-    ]:
+    capped = {"softcap": 30.0, "sink_logits": torch.zeros(8)}
+    # Compiling is slow, so each target has the plans that differ on it, or that strain its shared memory.
+    cases = {
+        80: [("fp8", Ring(64, sinks=4), F16, 48, (3,), capped), ("k4v2", Paged(Pool(4, 16)), F32, 16, (1,), {})],
+        86: [("int8", Static(512), BF16, 512, (4, 40), {}), ("exact", Ring(64), F32, 512, (4, 40), {})],
+        90: [("plain-int8", Static(512, token_major=True), F16, 64, (1,), {})],
+        120: [("exact", Ring(64), BF16, 256, (1, 40), {}), ("exact", Static(512), BF16, 512, (4,), {})],
+    }[capability] + [("int4", Static(512), BF16, 128, (1, 40), {})] * (capability in (80, 90))
+    for format, layout, dtype, dim, counts, options in cases:
         layer = kvfold.KVLayer(format, layout)
         layer.append(*torch.zeros(2, 1, 2, 1, dim, dtype=dtype))
         for count in counts:
-            layer(*(torch.zeros(1, heads, count, dim, dtype=dtype) for heads in (8, 2, 2)), **options)
-    for policy in (kvfold.RKV(70), kvfold.SnapKV(70)):
-        kvfold.KVLayer("int4", Static(512), policy)(
-            *(torch.zeros(1, h, 80, 128, dtype=torch.bfloat16) for h in (8, 2, 2))
+            write(layer, dtype, dim, count, **options)
+    for policy in {80: [kvfold.RKV(70), kvfold.SnapKV(70)], 86: [kvfold.RKV(70)], 90: [kvfold.RKV(70)]}.get(
+        capability, []
+    ):
+        write(
+            kvfold.KVLayer("exact" if capability == 86 else "int4", Static(512), policy),
+            BF16,
+            512 if capability == 86 else 128,
+            80,
         )
+    if capability == 90:
+        flat_batch()
     for kernel in compiled:
-        print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]))
+        print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]), kernel.metadata.enable_fp_fusion)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def main():
     for capability in (80, 90):
         JITFunction.run = run
         compiled = compile_instead_of_launching(capability)
-        plans._is_hopper = lambda device, capability=capability: capability == 90
+        plans.is_hopper = lambda device, capability=capability: capability == 90
         plans.plan_attention.cache_clear()
         for kernel in (attention.attention_kernel, merge.merge_kernel, copies.store_kernel, copies.dequantize_kernel):
             kernel.device_caches.clear()  # they hold the target

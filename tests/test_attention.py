@@ -102,9 +102,9 @@ def test_a_long_history_is_decoded_in_blocks(layout, backend, monkeypatch):
     monkeypatch.setattr("kvfold.ops.attention.BLOCK_BYTES", 0)  # the smallest block, of 256 tokens
     layer = KVLayer("int8", layout, backend=backend)
     layer.append(*tokens(330, heads=(2, 1))[1:])
-    sizes, unpack = [], layer._ops.unpack
+    sizes, unpack = [], layer.operations.unpack
     wanted = expected(layer, *(new := tokens(20, heads=(2, 1))))
-    monkeypatch.setattr(layer._ops, "unpack", lambda *args: sizes.append(args[2].shape[1]) or unpack(*args))
+    monkeypatch.setattr(layer.operations, "unpack", lambda *args: sizes.append(args[2].shape[2]) or unpack(*args))
     assert_close(layer(*new), wanted)
     assert max(sizes) == 256
 

@@ -30,7 +30,7 @@ from oracle import DEVICE, assert_unchanged, check_write, snapshot, tokens
         (lambda: Growable(-4), "window"),
         (lambda: Cache([1]), "KVLayers"),
         (lambda: Cache([KVLayer()] * 2), "twice"),
-        (lambda: KVLayer()(*tokens(1, dim=257)), "257"),
+        (lambda: KVLayer()(*tokens(1, dim=513)), "513"),
         (lambda: KVLayer()(*tokens(1, dtype=torch.float64)), "float64"),
         (lambda: KVLayer()(*tokens(1, batch=0)), "batch of 0"),
         (lambda: KVLayer("int4", rotary=Rotary([1.0] * 9))(*tokens(1)), "9 frequencies"),

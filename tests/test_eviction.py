@@ -22,6 +22,7 @@ from kvfold import (
     Static,
     Streaming,
 )
+from kvfold.layer.writing import evict
 from oracle import DEVICE, FORMATS, assert_close, assert_unchanged, cut, dense, snapshot, tokens
 from strategies import backends, formats
 
@@ -53,7 +54,7 @@ def run_against_the_oracle(backend, kind, format, layout, sizes):
     for size in sizes:
         if size == 1 and steps == policy.interval:
             before, steps = layer.read(), 0
-            layer._evict_if_due(1)
+            evict(layer)
             check_survivors(layer, before, inputs[0][:, :, :start])
         q, k, v = cut(inputs, start, start + size)
         keys, values, positions = layer.read() if start else (k[:, :, :0], v[:, :, :0], k[:, :, :0, 0].long())

@@ -60,8 +60,8 @@ def test_a_store_that_the_host_did_not_check_is_dropped(backend):
     layer(*tokens(15, heads=(1, 1)))
     before = layer.read()
     for count in (2, 20):
-        layer._range[:] = 0, 0  # as in a replay without `prepare`
-        layer._ops.store(layer._state, layer._held.spec, Chunk(*tokens(count, heads=(1, 1)), None), layer._bounds())
+        replayed = layer.store.bounds(is_recording=True)  # with no `prepare`
+        layer.operations.store(*layer.store.view(), Chunk(*tokens(count, heads=(1, 1))), replayed)
     assert all(map(torch.equal, layer.read(), before))
 
 

@@ -24,9 +24,11 @@ def assert_same_contents(a, b):
 
 
 def assert_accounted(pool, layers):
-    users = Counter(page for layer in layers if layer._pages for row in layer._pages.rows for page in row)
-    assert pool._users == [users[page] for page in range(pool.pages)]
-    assert sorted(pool._free) == [page for page in range(pool.pages) if page not in users]
+    allocator = pool.allocator
+    users = Counter(page for layer in layers for page in layer.store.table.pages.flatten().tolist() if page >= 0)
+    pages = range(len(allocator.users))
+    assert sorted(allocator.stack[: allocator.free]) == [page for page in pages if page not in users]
+    assert allocator.users.tolist() == [users[page] for page in pages]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -116,7 +116,7 @@ def test_score_kernels_match_their_twins(count, queries, group, dim, strongest):
     kernels = ops.load("triton")
     torch.manual_seed(count)
     q, k = tokens(queries, 2, (group, 1), dim)[0], tokens(count, 2, (1, 1), dim)[1] + 0.5
-    reach = torch.randint(-1, count + 1, (2, queries), device=DEVICE)
+    reach = torch.randint(-1, count + 1, (2, 1, queries), device=DEVICE)
     inverse = torch.where(torch.arange(count, device=DEVICE) < count * 0.8, 1 / k.norm(dim=3), 0)
     for name, arguments in (
         ("received", (q, k, reach, 0.3, group if strongest else 1, 1 + count % 2)),

@@ -40,7 +40,7 @@ def test_the_worked_selection(backend, by, kept, ranges):
     q, k = vectors((2, 0), (2, 0)), vectors((1, 0), (2, 0), (0, 1), (-1, 0), (5, 6), (7, 8), (9, 1), (2, 3))
     layer.prefix(*cut((k, k, -k), 0, 4))
     layer(*cut((-k, k, -k), 4, 6), chunk=2)
-    scores = layer.policy._score(layer._history.candidates(layer.read()[2][:, :, :4], q, 2**-0.5))
+    scores = layer.policy._score(layer._history.candidates(4, q, 2**-0.5))
     assert scores.flatten().tolist() == pytest.approx([-0.2449, -0.2047, -0.2547, -0.1556], abs=5e-5)
 
     layer(q, *cut((k, -k), 6, 8), chunk=3)
@@ -218,7 +218,7 @@ def test_scores_are_fp32_and_follow_every_setting(queries, age):
     policy = Compress(queries=queries, frame_tokens=100, age=age, mix=0.3, pool=5)
     layer, (q, k, v) = ChunkLayer(300, 2, policy=policy), tokens(300, heads=(2, 1), dtype=torch.bfloat16)
     layer(q, k, v, chunk=0)
-    scores = policy._score(layer._history.candidates(layer.read()[2], policy._observers(q), 0.25))
+    scores = policy._score(layer._history.candidates(300, policy._observers(q), 0.25))
     assert (scores.dtype, scores.device) == (torch.float32, q.device)
     assert relative_error(scores, score(q, k, policy)) < 1e-4
 

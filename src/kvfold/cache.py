@@ -20,13 +20,13 @@ Layer = TypeVar("Layer", bound=Any)
 class LayerList(nn.Module, Generic[Layer]):
     """What `Cache` and the video's `ChunkCache` have in common."""
 
-    _kind: type[Layer]
+    layer_type: type[Layer]
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         super().__init__()
-        layers, kind = list(layers), self._kind.__name__
+        layers, kind = list(layers), self.layer_type.__name__
         for layer in layers:
-            if not isinstance(layer, self._kind):
+            if not isinstance(layer, self.layer_type):
                 raise CacheError(f"A {type(self).__name__} is made of {kind}s, not {type(layer).__name__}.")
         if len(set(layers)) < len(layers):
             raise CacheError(f"The same {kind} is in the list twice. Make one for each attention layer.")
@@ -59,7 +59,12 @@ class LayerList(nn.Module, Generic[Layer]):
 class Cache(LayerList[KVLayer]):
     """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were."""
 
-    _kind = KVLayer
+    layer_type = KVLayer
+
+    def __init__(self, layers: Iterable[KVLayer]) -> None:
+        super().__init__(layers)
+        for index, layer in enumerate(self):
+            layer.index = index if layer.index is None else layer.index
 
     @property
     def backend(self) -> str | None:

@@ -11,6 +11,7 @@ from .formats import Format
 from .io import files
 from .layouts import Pool
 from .policies import Policy
+from .video import ChunkCache
 from .video.saving import restore as restore_video
 
 
@@ -43,7 +44,7 @@ def load(
         if policy is not None and not any(entry["policy"] for entry in entries):
             raise CacheError(f"It was saved without a policy, so it cannot go on with {policy}.")
         if is_video:
-            return restore_video(saved, device, backend)
+            return ChunkCache(restore_video(saved, device, backend))
         if model is None:
             return Cache(restore_layer(saved, index, device, backend, policy, pool) for index in range(len(entries)))
         from .hf.loading import restore

@@ -4,9 +4,9 @@ Pages are 64 tokens, and are handed out in a random order. Each fork has written
 pool's pages in use and every other tensor.
 """
 
-import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from ..layer import KVLayer
@@ -25,7 +25,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         q, (k, v) = random_tokens(batch, 1, device)[0], random_tokens(batch, tokens, device, with_queries=False)
         for format in FORMATS:
             pool = Pool(copies * batch * tokens // 64)
-            random.Random(0).shuffle(pool._free)
+            KVLayer(format, Paged(pool)).allocate(1, k.shape[1], k.shape[3], dtype=k.dtype, device=device)
+            np.random.default_rng(0).shuffle(pool.allocator.stack)
             times, outputs = [], []
             for layout in (Static(tokens), Paged(pool)):
                 layers = [KVLayer(format, layout) for _ in range(copies)]

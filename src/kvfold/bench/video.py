@@ -24,6 +24,7 @@ from torch.nn.functional import max_pool1d, normalize
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..video import ChunkCache, ChunkLayer, Compress, Roll
+from ..video.layer import compress_now
 from .timing import TOLERANCE, Row, now, require_close
 
 Work = Callable[[], Tensor]
@@ -82,12 +83,11 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 def _compression(model: Model, format: str, device: torch.device) -> Row:
     full, _ = _filled(model, format, device)
     full.finish(full.active[0])
-    q, (keys, values, _), held = model.tokens(device)[0], full.read(), full._held
+    q, (keys, values, _) = model.tokens(device)[0], full.read()
     clean = keys.shape[2] - len(full.active) * model.chunk_tokens
 
     def compress(layer: ChunkLayer) -> Tensor:
-        layer._make_room(held, q, model.dim**-0.5)
-        return layer.get_buffer("positions")[:, :, : clean - model.chunk_tokens]
+        return compress_now(layer, q)[:, :, : clean - model.chunk_tokens]
 
     def plain(rows: int) -> Work:
         return functools.partial(_plain_compression, q, clean, rows, keys.clone(), values.clone())

@@ -5,12 +5,12 @@ from torch import Tensor
 
 
 def select(scores: Tensor, counts: Tensor, budget: int, sinks: int, recent: int) -> Tensor:
-    """[batch, heads, budget] rising slots, from [batch, heads, tokens] scores and each row's [batch] real tokens.
+    """[batch, heads, budget] rising slots, from [batch, heads, tokens] scores and [batch] or [batch, heads] counts.
 
     The first `sinks` and newest `recent` stay, and then the best. A tie goes to the newer, and NaN ranks last.
-    A row within the budget keeps every slot where it is.
+    A head within the budget keeps every slot where it is.
     """
-    tokens, counts = scores.shape[2], counts[:, None, None]
+    tokens, counts = scores.shape[2], counts.reshape(len(scores), -1, 1)
     slots = torch.arange(tokens, device=scores.device)
     ranked = scores.float().nan_to_num(torch.finfo(torch.float32).min)
     ranked = torch.where((slots < sinks) | (slots >= counts - recent), torch.inf, ranked)

@@ -36,20 +36,20 @@ class Format:
         object.__setattr__(self, "name", name)
         for setting, value, default in (("sinks", sinks, 4), ("recent", recent, 64)):
             if value is None:
-                value = default if self._calibrated else 0
+                value = default if self.is_calibrated else 0
             require_int(setting, value, 0)
             object.__setattr__(self, setting, 0 if name == "exact" else value)
 
     @property
-    def _calibrated(self) -> bool:
+    def is_calibrated(self) -> bool:
         """Whether vectors are centred, scaled and rotated before they are rounded."""
         return _CODINGS[self.name][0] in (UNIFORM, FP8)
 
-    def _codings(self, key_dim: int, value_dim: int) -> tuple[Coding, Coding]:
+    def codings(self, key_dim: int, value_dim: int) -> tuple[Coding, Coding]:
         kind, key_bits, value_bits = _CODINGS[self.name]
 
         def coding(bits: int, dim: int) -> Coding:
             largest_power_of_two = dim & -dim
-            return Coding(kind, bits, dim, largest_power_of_two if self._calibrated else 1)
+            return Coding(kind, bits, dim, largest_power_of_two if self.is_calibrated else 1)
 
         return coding(key_bits, key_dim), coding(value_bits, value_dim)

@@ -24,18 +24,21 @@ class Rotary:
         object.__setattr__(self, "frequencies", tuple(map(float, values)))
         object.__setattr__(self, "interleaved", interleaved)
 
+    def apply(self, x: Tensor, shifts: Tensor) -> Tensor:
+        """Keys or queries [..., dim] as they would be `shifts` [...] positions later."""
+        pairs = len(self.frequencies)
+        first, second = slice(pairs), slice(pairs, 2 * pairs)
+        if self.interleaved:
+            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        angles = shifts[..., None] * _frequencies(self, x.device)
+        cos, sin, moved = angles.cos(), angles.sin(), x.clone()
+        moved[..., first] = x[..., first] * cos - x[..., second] * sin
+        moved[..., second] = x[..., second] * cos + x[..., first] * sin
+        return moved
+
 
 def apply_rope(x: Tensor, shifts: Tensor, rotary: Rotary) -> Tensor:
-    """Keys or queries [..., dim] as they would be `shifts` [...] positions later."""
-    pairs = len(rotary.frequencies)
-    first, second = slice(pairs), slice(pairs, 2 * pairs)
-    if rotary.interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    angles = shifts[..., None] * _frequencies(rotary, x.device)
-    cos, sin, turned = angles.cos(), angles.sin(), x.clone()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
-    return turned
+    return rotary.apply(x, shifts)
 
 
 @lru_cache(maxsize=64)

@@ -1,14 +1,17 @@
-"""One attention layer's cache."""
+"""One attention layer's cache: a `KVLayer` owns a store and, if it has a policy, an evictor."""
 
 from .changes import Mark, changing
 from .conversion import convert
-from .editing import Commit, plan_crop, plan_join, plan_prepare, plan_reorder
+from .editing import Commit, plan_crop, plan_join, plan_reorder
+from .kind import LayerKind, LayerSpec
 from .layer import KVLayer, read_at, require_fit
-from .pooling import require_pages
+from .writing import plan_prepare, require_pages
 
 __all__ = [
     "Commit",
     "KVLayer",
+    "LayerKind",
+    "LayerSpec",
     "Mark",
     "changing",
     "convert",

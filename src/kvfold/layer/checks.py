@@ -3,18 +3,25 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import CacheError
+from ..errors import CacheError, require_int
+from ..formats import Rotary
+from ..ops.state import MAX_DIM as MAX_DIM
 from ..ops.state import Softmax
+from .kind import LayerSpec
 
-if TYPE_CHECKING:
-    from .storage import Held
 
-MAX_DIM = 256
+def layer_settings(token_axis: int, rotary: Rotary | None, index: int | None) -> None:
+    if token_axis not in (1, 2):
+        raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
+    if rotary is not None and not isinstance(rotary, Rotary):
+        raise CacheError(f"rotary must be a kvfold.Rotary, not {type(rotary).__name__}.")
+    if index is not None:
+        require_int("index", index, 0)
 
 
 def heads_first(name: str, x: object, token_axis: int) -> Tensor:
@@ -30,36 +37,17 @@ def supported_dtype(dtype: torch.dtype) -> None:
         raise CacheError(f"The dtype must be float32, float16 or bfloat16, not {dtype}.")
 
 
-def supported_shape(batch: int, heads: int, key_dim: int, value_dim: int) -> None:
-    if not batch or not heads:
-        raise CacheError(f"Keys need at least one row and one head, not a batch of {batch} with {heads} heads.")
-    for name, dim in (("Keys", key_dim), ("Values", value_dim)):
-        if not 0 < dim <= MAX_DIM:
-            raise CacheError(f"{name} have head size {dim}; it must be from 1 to {MAX_DIM}.")
-
-
-def keys_and_values(k: Tensor, v: Tensor) -> None:
+def keys_and_values(k: object, v: object, token_axis: int) -> tuple[Tensor, Tensor]:
+    """Both, with their heads first."""
+    if not (token_axis == 2 and isinstance(k, Tensor) and isinstance(v, Tensor) and k.ndim == v.ndim == 4):
+        k, v = heads_first("k", k, token_axis), heads_first("v", v, token_axis)
     if k.shape[:3] != v.shape[:3]:
         raise CacheError(
             f"k and v differ in shape: {list(k.shape[:3])} and {list(v.shape[:3])} (batch, heads, tokens)."
         )
     if k.dtype != v.dtype or k.device != v.device:
         raise CacheError(f"k has dtype {k.dtype} on device {k.device}, but v has {v.dtype} on {v.device}.")
-
-
-def queries(q: Tensor, held: "Held", tokens: int) -> None:
-    batch, heads, count, dim = q.shape
-    if q.dtype != held.dtype or q.device != held.device:
-        raise CacheError(
-            f"q has dtype {q.dtype} on device {q.device}, but the keys have {held.dtype} on {held.device}."
-        )
-    if not heads or heads % held.spec.heads:
-        raise CacheError(f"q has {heads} heads, which is not a multiple of the {held.spec.heads} key heads.")
-    if (batch, count, dim) != (held.batch, tokens, held.spec.k.dim):
-        raise CacheError(
-            f"q has the wrong shape: batch {batch}, {count} tokens and head size {dim}, "
-            f"where the keys need {held.batch}, {tokens} and {held.spec.k.dim}."
-        )
+    return k, v
 
 
 def validity(valid: object, like: Tensor) -> Tensor | None:
@@ -87,15 +75,14 @@ def softmax(q: Tensor, scale: float | None, softcap: float | None, sink_logits: 
                 f"sink_logits must be a tensor of shape [{q.shape[1]}], one for each query head, on {q.device}."
             )
         sink_logits = sink_logits.contiguous()
-    return Softmax(
-        q.shape[3] ** -0.5 if scale is None else float(scale), None if softcap is None else float(softcap), sink_logits
-    )
+    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    return Softmax(scale, None if softcap is None else float(softcap), sink_logits, returns_lse=False)
 
 
-def mismatch(held: "Held", wanted: "Held") -> str:
-    def facts(x: "Held") -> dict[str, Any]:
-        sizes = {"batch size": x.batch, "head count": x.spec.heads, "key head size": x.spec.k.dim}
-        return sizes | {"value head size": x.spec.v.dim, "dtype": x.dtype, "device": x.device}
+def mismatch(held: LayerSpec, wanted: LayerSpec) -> str:
+    def facts(x: LayerSpec) -> dict[str, Any]:
+        sizes = {"batch size": x.batch, "head count": x.kv.heads, "key head size": x.kv.k.dim}
+        return sizes | {"value head size": x.kv.v.dim, "dtype": x.dtype, "device": x.device}
 
     old, new = facts(held), facts(wanted)
     name = next(name for name in old if old[name] != new[name])

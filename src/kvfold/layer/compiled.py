@@ -29,7 +29,7 @@ class LayerId:
             self.number = torch.tensor(self.key, device="cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner gets a ticket of its own."""
+        """A copy of the owner gets an id of its own."""
         return type(self), (_owners[self.key],)
 
 
@@ -40,8 +40,8 @@ def is_traced() -> bool:
     )
 
 
-def owner_of(ticket: Tensor) -> Any:
-    return _owners[int(ticket)]
+def owner_of(layer_id: Tensor) -> Any:
+    return _owners[int(layer_id)]
 
 
 def attend(
@@ -51,7 +51,7 @@ def attend(
     """`owner.attend_eagerly`, through the operator under a compiler. `width` is the output's, if not v's."""
     if not is_traced():
         return owner.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)  # type: ignore[no-any-return]
-    width = width or (owner._value_dim() if v is None else v.shape[3])
+    width = width or (owner.store.require_spec("attend").kv.v.dim if v is None else v.shape[3])
     needs_grad = tracked(q, k, v, sink_logits)
     with torch.no_grad():
         out = _attend(owner.layer_id.number, q, k, v, valid, scale, softcap, sink_logits, write_kv, width)
@@ -63,48 +63,48 @@ def append(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | N
         with torch.no_grad():
             _append(owner.layer_id.number, k, v, valid, q)
     else:
-        owner._append(k, v, valid, q)
+        owner.append_eagerly(k, v, valid, q)
 
 
 def update(owner: Any, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     if not is_traced():
-        return owner._update(k, v, valid)  # type: ignore[no-any-return]
-    shape = owner._shape
+        return owner.update_eagerly(k, v, valid)  # type: ignore[no-any-return]
+    geometry = owner.store.geometry
     with torch.no_grad():
         keys, values, mask = _update(
-            owner.layer_id.number, k, v, valid, owner.token_axis, 0 if shape.grows else shape.most
+            owner.layer_id.number, k, v, valid, owner.token_axis, 0 if geometry.grows else geometry.max_slots
         )
     if tracked(k, v):
         return without_backward(keys, [k, v]), without_backward(values, [k, v]), mask
     return keys, values, mask
 
 
-# Declaring the ticket as mutated keeps a layer's calls in order.
-@torch.library.custom_op("kvfold::attend", mutates_args=["ticket"], tags=_TAGS)
+# Declaring the layer_id as mutated keeps a layer's calls in order.
+@torch.library.custom_op("kvfold::attend", mutates_args=["layer_id"], tags=_TAGS)
 def _attend(
-    ticket: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
+    layer_id: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
     scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool, width: int,
 ) -> Tensor:  # fmt: skip
-    out: Tensor = owner_of(ticket).attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
+    out: Tensor = owner_of(layer_id).attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
     return out.new_empty(out.shape).copy_(out)  # the strides that were promised
 
 
 @_attend.register_fake
-def _(ticket: Tensor, q: Tensor, *others: Any) -> Tensor:
+def _(layer_id: Tensor, q: Tensor, *others: Any) -> Tensor:
     return q.new_empty(*q.shape[:3], others[-1])
 
 
-@torch.library.custom_op("kvfold::append", mutates_args=["ticket"], tags=_TAGS)
-def _append(ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
-    owner_of(ticket)._append(k, v, valid, q)
+@torch.library.custom_op("kvfold::append", mutates_args=["layer_id"], tags=_TAGS)
+def _append(layer_id: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
+    owner_of(layer_id).append_eagerly(k, v, valid, q)
 
 
-@torch.library.custom_op("kvfold::update", mutates_args=["ticket"], tags=_TAGS)
+@torch.library.custom_op("kvfold::update", mutates_args=["layer_id"], tags=_TAGS)
 def _update(
-    ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
+    layer_id: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With a fixed number of `slots`, the results are padded to a size that the compiler can know."""
-    keys, values, mask = owner_of(ticket)._update(k, v, valid)
+    keys, values, mask = owner_of(layer_id).update_eagerly(k, v, valid)
     size = slots + k.shape[axis] if slots else keys.shape[axis]
 
     def widen(x: Tensor, axis: int, fill: float) -> Tensor:
@@ -117,7 +117,7 @@ def _update(
 
 @_update.register_fake
 def _(
-    ticket: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
+    layer_id: Tensor, k: Tensor, v: Tensor, valid: Tensor | None, axis: int, slots: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     size = slots + k.shape[axis] if slots else torch.library.get_ctx().new_dynamic_size(min=1)
     keys, values = (x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in (k, v))

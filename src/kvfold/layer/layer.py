@@ -1,24 +1,32 @@
 """One attention layer's cache: any format in any layout, with any policy."""
 
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self, cast
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import ops
-from ..errors import CacheError
+from ..errors import CacheError, require_int
+from ..eviction import Evictor
+from ..eviction.state import slots_of
 from ..formats import Format, Rotary
-from ..layouts import Layout, Ring
-from ..ops import attention
-from ..ops.addresses import first_query, if_held, oldest_held
+from ..layouts import Growable, Layout, require_layout
+from ..ops.addresses import first_query
 from ..ops.gradients import tracked
-from ..ops.ledger import slots_of, true_positions
-from ..ops.state import Bounds, Chunk, Softmax
-from ..policies import Policy
-from . import buffers, checks, compiled, decoded, padding
-from .editing import Editing
-from .storage import Held
+from ..ops.state import FEW, Chunk
+from ..policies import Policy, require_policy
+from . import buffers, checks, compiled, decoded, editing, padding, writing
+from .changes import Mark, changing
+from .contiguous import ContiguousStore
+from .kind import LayerKind, LayerSpec
+from .paged import PagedStore
+from .store import Settings, Store
 
 
-class KVLayer(Editing):
+class KVLayer(nn.Module):
     """Attention over everything written so far, from a packed cache.
 
         layer = KVLayer(format="int4", layout=Ring(window=4096, sinks=4))
@@ -28,12 +36,14 @@ class KVLayer(Editing):
     after RoPE. Shapes, dtype and device are those of the first write. `valid` is [batch, tokens] and false
     for padding, which is neither stored nor seen, and whose output is zero.
 
-    A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead.
+    A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead. The policy's score is
+    told the layer's `index`, which is by default its place in its first `Cache`.
 
     Triton kernels run on a CUDA device, Numba ones on a CPU, and their PyTorch twins elsewhere;
     `backend` overrides that.
     """
 
+    kind = LayerKind()
     is_latent = False
 
     def __init__(
@@ -45,12 +55,86 @@ class KVLayer(Editing):
         token_axis: int = 2,
         rotary: Rotary | None = None,
         backend: str | None = None,
+        index: int | None = None,
     ) -> None:
-        super().__init__(format, layout, policy, rotary, backend)
-        if token_axis not in (1, 2):
-            raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
-        self.token_axis = token_axis
+        super().__init__()
+        format, layout = (
+            format if isinstance(format, Format) else Format(format),
+            Growable() if layout is None else layout,
+        )
+        require_layout(layout)
+        checks.layer_settings(token_axis, rotary, index)
+        stored, geometry = self.kind.stored_format(format, layout, policy, backend), layout.geometry
+        self.token_axis, self.rotary, self.index, self.mark = token_axis, rotary, index, Mark()
+        self._format, self._policy, self._backend = format, policy, backend
+        self._is_tracked = False  # whether autograd or a tracer followed the last call
+        self._non_persistent_buffers_set.update(buffers.NAMES)  # a cache is no part of a model's weights
         self.layer_id = compiled.LayerId(self)
+
+        tensors = cast(dict[str, Tensor], self._buffers)
+        self.evictor: Evictor | None = None
+        if policy is not None:
+            require_policy(policy)
+            if geometry.window:
+                warnings.warn(
+                    f"{layout} keeps its window, so {type(policy).__name__} evicts nothing from it.", stacklevel=2
+                )
+            self.evictor = Evictor.fitting(policy, format, geometry, rotary, tensors)
+        if self.evictor is not None:
+            stored, geometry = self.evictor.narrow(stored), geometry._replace(max_slots=self.evictor.slots, evicts=True)
+        settings = Settings(self.kind, stored, layout, geometry, rotary)
+        self.store: Store = (PagedStore if geometry.page else ContiguousStore)(settings, tensors, self.mark)
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def layout(self) -> Layout:
+        return self.store.layout
+
+    @property
+    def policy(self) -> Policy | None:
+        """None also where a policy has no work: in a ring, or with a capacity within its budget."""
+        return None if self.evictor is None else self._policy
+
+    @property
+    def backend(self) -> str | None:
+        """`"triton"`, `"numba"` or `"reference"`: what runs this layer. None until it has a device.
+
+        Left to choose, a CPU layer uses the reference for a call that autograd or a tracer follows, and says so
+        until the next.
+        """
+        spec = self.store.spec
+        return self._backend if spec is None else self.kind.backend_name(self._backend, spec.device, self._is_tracked)
+
+    @property
+    def operations(self) -> ops.Backend:
+        return self.kind.operations(self.backend or "reference")
+
+    @property
+    def nbytes(self) -> int:
+        """All memory held: codes, scales, exact tokens, counters, what a policy records, and spare slots.
+
+        Of a pool, it counts the pages that the layer's rows hold, shared or not.
+        """
+        return self.store.nbytes
+
+    @property
+    def capacity(self) -> int:
+        """Slots allocated for each row; with pages, those that its block table can name."""
+        return self.store.capacity
+
+    @property
+    def lengths(self) -> list[int]:
+        """The real tokens that each row has seen, evicted or not. Reading it waits for the device."""
+        self.mark.require_clear()
+        if self.store.spec is None:
+            return []
+        return (self.store.view()[1].lengths + self.store.tensors.get("evicted", 0))[:, 0].tolist()
+
+    def extra_repr(self) -> str:
+        return ", ".join(str(x) for x in (self._format, self.layout, self.policy) if x is not None)
 
     def forward(
         self,
@@ -98,14 +182,15 @@ class KVLayer(Editing):
         `positions` is [batch, kv_heads, held]. It counts a row's real tokens from 0, and is -1 at the end of
         a shorter row.
         """
-        if (held := self._held) is None:
+        self.mark.require_clear()
+        if (spec := self.store.spec) is None:
             return torch.empty(0, 0, 0, 0), torch.empty(0, 0, 0, 0), torch.empty(0, 0, 0, dtype=torch.int64)
-        with ops.running_on(held.device):
-            positions = decoded.held_positions(self._state, held.spec)
-            keys, values = self._ops.unpack(self._state, held.spec, positions, held.dtype)
-        if self.policy is not None:
-            return self._outward(keys), self._outward(values), self._positions(positions.shape[1]).long()
-        return self._outward(keys), self._outward(values), positions[:, None].repeat(1, held.spec.heads, 1)
+        with ops.running_on(spec.device):
+            positions = decoded.held_positions(self.store)
+            keys, values = self.operations.unpack(*self.store.view(), positions, spec.dtype)
+        if self.evictor is not None:
+            positions = self.evictor.state.positions_at(positions)
+        return self._outward(keys), self._outward(values), positions.long().expand(-1, spec.kv.heads, -1).contiguous()
 
     def read_codes(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor]:
         """For an int8 kernel of your own: views of a `"plain-int8"` layer's slots, in slot order.
@@ -114,187 +199,203 @@ class KVLayer(Editing):
         Then come the slots' positions, [batch, slots], with -1 for an empty one. Under a policy each head
         keeps its own tokens, and these are only their order.
         """
+        self.mark.require_clear()
         if self._format != Format("plain-int8"):
             raise CacheError(f'read_codes needs format "plain-int8", whose codes stand alone, not {self._format}.')
-        if self._shape.page:
+        if self.store.geometry.page:
             raise CacheError("read_codes gives views of a row's slots, which a paged layer does not have side by side.")
-        spec, state = self._require_held("read_codes").spec, self._state
+        kv, storage = self.store.require_spec("read_codes").kv, self.store.view()[0]
         keys, values = (
             tuple(self._outward(x[..., : coding.dim]) for x in side[:3] if x is not None)
-            for side, coding in ((state.k, spec.k), (state.v, spec.v))
+            for side, coding in ((storage.k, kv.k), (storage.v, kv.v))
         )
-        return keys, values, decoded.slot_positions(state, spec)
+        return keys, values, decoded.slot_positions(self.store)[:, 0]
+
+    def allocate(
+        self,
+        batch: int,
+        num_kv_heads: int,
+        head_dim: int,
+        value_dim: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        tokens: int = 1,
+        num_query_heads: int | None = None,
+    ) -> None:
+        """Allocate now, as a capture or an export needs. A growable layer gets room for `tokens`.
+
+        A policy that keeps queries needs `num_query_heads` too.
+        """
+        self.mark.require_clear()
+        value_dim = head_dim if value_dim is None else value_dim
+        sizes = {"batch": batch, "num_kv_heads": num_kv_heads, "head_dim": head_dim, "value_dim": value_dim}
+        for name, size in (sizes | {"tokens": tokens}).items():
+            require_int(name, size, 1)
+        spec = self._fit(batch, num_kv_heads, head_dim, value_dim, torch.empty(0, dtype=dtype, device=device))
+        if num_query_heads is not None:
+            require_int("num_query_heads", num_query_heads, 1)
+            if self.evictor is not None:
+                self.evictor.require_queries(num_query_heads, self.store.longest, 0)
+        writing.make_room(self, spec, tokens, num_query_heads)
+
+    def prepare(self, tokens: int = 1) -> bool:
+        """Count the tokens that graph replays are about to write, and grow, evict or refuse.
+
+        Returns True if the storage moved, in which case the graph must be captured again.
+        """
+        require_int("tokens", tokens, 0)
+        return writing.plan_prepare(self, tokens)()
+
+    def reset(self) -> None:
+        """Forget every token. A growable or paged layer gives back its memory; the others keep their addresses."""
+        editing.reset(self)
+
+    def crop(self, tokens: int) -> None:
+        """`crop(-n)` drops the newest n tokens of each row. It is refused if that needs tokens that are gone."""
+        self._commit(editing.plan_crop(self, checks.crop_count(tokens, self.lengths)))
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
+        """Row i becomes a copy of old row `rows[i]`. Addresses stay if the number of rows does."""
+        self.mark.require_clear()
+        if self.store.spec is not None:
+            self._commit(editing.plan_reorder(self, checks.row_indices(rows, self.store.spec.batch)))
+
+    def join(self, other: Self) -> None:
+        """Add copies of `other`'s rows after these. It must have the same settings; its pages are shared."""
+        self._commit(editing.plan_join(self, other))
+
+    def fork(self) -> Self:
+        """An independent copy. Pages are shared until one of the two writes to them."""
+        return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.mark.depth:  # the copy of an unusable layer is unusable too
+            self.store.settle()
+        twin = memo[id(self)] = object.__new__(type(self))
+        with torch.inference_mode(False):
+            twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to()`, `.half()` and the like."""
+        if (spec := self.store.spec) is not None:
+            like = fn(torch.empty(0, dtype=spec.dtype, device=spec.device))
+            if (like.dtype, like.device) != (spec.dtype, spec.device):
+                self.kind.backend_name(self._backend, like.device, False)
+                editing.move(self, like)
+        return self
 
     def attend_eagerly(
-        self,
-        q: Tensor,
-        k: Tensor | None,
-        v: Tensor | None,
-        valid: Tensor | None,
-        scale: float | None,
-        softcap: float | None,
-        sink_logits: Tensor | None,
-        write_kv: bool,
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
+    ) -> Tensor:  # fmt: skip
         """`forward` and `attend`. Without `write_kv`, tokens are seen but not stored, for layers that share them."""
-        q = checks.heads_first("q", q, self.token_axis)
+        store, kind, q = self.store, self.kind, checks.heads_first("q", q, self.token_axis)
         if k is None and not write_kv:
-            self._begin()
-            valid, held = checks.validity(valid, q), self._require_held("attend")
+            store.begin_call()
+            valid, spec = checks.validity(valid, q), store.require_spec("attend")
         else:
-            k, v, valid, held = self._accept(k, v, valid)
-        checks.queries(q, held, (q if k is None else k).shape[2])
-        softmax = checks.softmax(q, scale, softcap, sink_logits)
-        if tracked(q, k, v, sink_logits):
-            self.__dict__["_is_tracking"] = True
-        with ops.running_on(held.device):
-            chunk = padding.compact(q, k, v, valid)
-            if k is None:
-                self._require_window(held, chunk)
+            k, v, valid, spec = self._accept(k, v, valid)
+        tokens = (q if k is None else k).shape[2]
+        kind.require_queries(q, spec, tokens, write_kv and softcap is None and sink_logits is None)
+        softmax, is_recording = checks.softmax(q, scale, softcap, sink_logits), ops.is_recording(spec.device)
+        is_tracked = ops.is_transformed() or (torch.is_grad_enabled() and bool(tracked(q, k, v, sink_logits)))
+        vars(self)["_is_tracked"] = is_tracked  # setting a module's attribute is slow beside a decode step
+        with ops.running_on(spec.device):
+            chunk, overflows = Chunk(q, k, v) if valid is None else padding.compact(q, k, v, valid), False
+            if k is not None:
+                overflows = writing.reserve(self, spec, chunk, tokens, is_recording)
+            elif not is_recording and tokens > 1:
+                self._require_window(spec, chunk)
+            if tokens == 0:
+                return self._outward(q.new_empty(*q.shape[:3], spec.kv.v.dim))
+            backend = kind.operations(kind.backend_name(self._backend, spec.device, is_tracked))
+            (storage, sequences), bounds = store.view(), store.bounds(is_recording)
+            call = backend, storage, sequences, chunk, softmax, bounds
+            if write_kv and self.evictor is not None:
+                self.evictor.scale = softmax.scale
+            # A short call stores as it attends. A long one may run out of memory, and must then have changed nothing.
+            if write_kv and not overflows and (is_recording or self.is_latent or tokens <= FEW):
+                with changing(self.mark):
+                    if self.evictor is not None:
+                        writing.remember(self, backend, sequences, chunk, bounds)
+                    out = kind.attend(*call, True).out
+                    writing.count(self, chunk, tokens, is_recording)
             else:
-                self._reserve(held, chunk)
-            return self._run(held, chunk, softmax, valid, write_kv)
+                out = kind.attend(*call, False).out
+                if write_kv:
+                    writing.store_chunk(self, chunk, tokens, overflows, is_recording)
+            out = out if valid is None else padding.spread(out, valid)
+        return out if self.token_axis == 2 else out.transpose(1, 2)
 
-    def _append(self, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None = None) -> None:
-        k, v, valid, held = self._accept(k, v, valid)
+    def append_eagerly(self, k: Tensor, v: Tensor, valid: Tensor | None, q: Tensor | None) -> None:
+        k, v, valid, spec = self._accept(k, v, valid)
+        tokens, is_recording, vars(self)["_is_tracked"] = (
+            k.shape[2],
+            ops.is_recording(spec.device),
+            ops.is_transformed(),
+        )
         if q is not None:
-            checks.queries(q := checks.heads_first("q", q, self.token_axis), held, k.shape[2])
-        with ops.running_on(held.device):
+            self.kind.require_queries(q := checks.heads_first("q", q, self.token_axis), spec, tokens)
+        with ops.running_on(spec.device):
             chunk = padding.compact(q, k, v, valid)
-            self._reserve(held, chunk)
-            self._store(held, chunk)
+            writing.store_chunk(
+                self, chunk, tokens, writing.reserve(self, spec, chunk, tokens, is_recording), is_recording
+            )
 
-    def _update(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        k, v, valid, held = self._accept(k, v, valid)
-        with ops.running_on(held.device):
+    def update_eagerly(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        k, v, valid, spec = self._accept(k, v, valid)
+        tokens, is_recording, vars(self)["_is_tracked"] = (
+            k.shape[2],
+            ops.is_recording(spec.device),
+            ops.is_transformed(),
+        )
+        with ops.running_on(spec.device):
             chunk = padding.compact(None, k, v, valid)
-            self._reserve(held, chunk)
+            overflows = writing.reserve(self, spec, chunk, tokens, is_recording)
             keys, values, mask = decoded.with_history(
-                self._ops, self._state, held.spec, k, v, valid, self._bounds(),
-                is_ring=isinstance(self._layout, Ring),
-                may_view=not self._overflows(held, chunk),  # an eviction would move the tokens under a view
+                self.operations, self.store, k, v, valid, self.store.bounds(is_recording),
+                may_view=not overflows,  # an eviction would move the tokens under a view
             )  # fmt: skip
-            self._store(held, chunk)
+            writing.store_chunk(self, chunk, tokens, overflows, is_recording)
         return self._outward(keys), self._outward(values), mask
-
-    def _value_dim(self) -> int:
-        return self._require_held("attend").spec.v.dim
-
-    def _at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Decoded keys and values at [batch, tokens] positions; zeros at -1 and for tokens that are gone."""
-        held, state = self._require_held("Reading"), self._state
-        with ops.running_on(held.device):
-            if self.policy is None:
-                return self._ops.unpack(state, held.spec, if_held(positions, state, held.spec), held.dtype)
-            keys, values, own = self.read()
-            slots = slots_of(positions, own)[..., None]
-        # Slot 0 of the padded tensors stands for a token that is gone.
-        keys, values = (torch.nn.functional.pad(x, (0, 0, 1, 0)).take_along_dim(slots + 1, 2) for x in (keys, values))
-        return keys, values
-
-    def _positions(self, tokens: int) -> Tensor:
-        assert self.policy is not None
-        return true_positions(self._state, self._ledger, self.policy._run_start, tokens)
-
-    def _begin(self) -> None:
-        self.mark.require_clear()
-        self._catch_up()
-        self.__dict__["_is_tracking"] = ops.is_transformed()
 
     def _accept(
         self, k: Tensor | None, v: Tensor | None, valid: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None, Held]:
-        self._begin()
-        k, v = checks.heads_first("k", k, self.token_axis), checks.heads_first("v", v, self.token_axis)
-        checks.keys_and_values(k, v)
+    ) -> tuple[Tensor, Tensor, Tensor | None, LayerSpec]:
+        self.store.begin_call()
+        k, v = checks.keys_and_values(k, v, self.token_axis)
         batch, heads, _, dim = k.shape
-        return k, v, checks.validity(valid, k), self._fit(batch, heads, dim, v.shape[3], k)
+        return k, v, None if valid is None else checks.validity(valid, k), self._fit(batch, heads, dim, v.shape[3], k)
 
-    def _reserve(self, held: Held, chunk: Chunk) -> None:
-        assert chunk.k is not None
-        tokens, schedule = chunk.k.shape[2], self._schedule
-        if ops.is_recording(held.device):
-            self._require_held("A capture or an export")
-            if torch.compiler.is_exporting() and self._shape.grows:
-                raise CacheError("A growable or paged layer reallocates, so it cannot be exported. Use Static or Ring.")
-            if torch.compiler.is_exporting() and schedule is not None:
-                raise CacheError("A policy evicts from the host, so it cannot be exported. A Ring bounds memory too.")
-        else:
-            if schedule is not None and chunk.q is None:
-                schedule.require_no_queries(self._range[1] + tokens)
-            needed = self.needed(tokens, chunk.counts, may_wait=tokens > 1)
-            self._plan_write(held, needed, tokens, chunk.counts, self._is_step(tokens))
-        if schedule is not None and chunk.q is not None:
-            self._make_room_for_queries(held, chunk.q.shape[1])
+    def _fit(self, batch: int, heads: int, key_dim: int, value_dim: int, like: Tensor) -> LayerSpec:
+        spec = self.store.fit(batch, heads, key_dim, value_dim, like)
+        if spec is not self.store.spec:
+            self.kind.backend_name(self._backend, like.device, False)  # one that cannot run is refused
+        return spec
 
-    def _overflows(self, held: Held, chunk: Chunk) -> bool:
-        """Whether storing the chunk ends with an eviction."""
-        if self._schedule is None or chunk.k is None or ops.is_recording(held.device):
-            return False
-        tokens = chunk.k.shape[2]
-        return not self._schedule.is_step(tokens) and self._range[1] + tokens > self._schedule.policy.budget
-
-    def _store(self, held: Held, chunk: Chunk) -> None:
-        assert chunk.k is not None
-        if (tokens := chunk.k.shape[2]) == 0:
-            return
-        if not self._overflows(held, chunk):
-            self._remember(self._tensors_and_pool, held, chunk, self._bounds())
-            self._ops.store(self._state, held.spec, chunk, self._bounds())
-            self._wrote(tokens, chunk.counts)
-            return
-        # The write goes to a wider copy. The layer keeps its size and addresses, and a failure changes nothing.
-        shortest, longest = self._range
-        bounds = Bounds(shortest, longest, longest + tokens)
-        draft = self._copied(bounds.limit)
-        self._remember(draft, held, chunk, bounds)
-        self._ops.store(buffers.as_state(draft, held.spec), held.spec, chunk, bounds)
-        self._evict(draft, bounds.limit, chunk)
-
-    def _remember(self, tensors: dict[str, Tensor], held: Held, chunk: Chunk, bounds: Bounds) -> None:
-        if chunk.q is not None and "queries" in tensors:
-            state, ledger = buffers.as_state(tensors, held.spec), buffers.as_ledger(tensors, held.spec)
-            self._ops.remember(state, ledger, chunk, bounds)
-
-    def _run(self, held: Held, chunk: Chunk, softmax: Softmax, valid: Tensor | None, write_kv: bool) -> Tensor:
-        assert chunk.q is not None
-        if chunk.q.shape[2] == 0:
-            return self._outward(chunk.q.new_empty(*chunk.q.shape[:3], held.spec.v.dim))
-        bounds, in_place = self._bounds(), write_kv and not self._overflows(held, chunk)
-        if write_kv and self._schedule is not None:
-            self._schedule.scale = softmax.scale
-        if in_place:
-            self._remember(self._tensors_and_pool, held, chunk, bounds)
-        out = attention.attend(self._ops, self._state, held.spec, chunk, softmax, bounds, in_place)
-        if in_place:
-            self._wrote(chunk.q.shape[2], chunk.counts)
-        elif write_kv:
-            self._store(held, chunk)
-        return self._outward(padding.spread(out, valid))
+    def _commit(self, commit: editing.Commit) -> None:
+        with changing(self.mark):
+            commit()
 
     def _outward(self, x: Tensor) -> Tensor:
         return x if self.token_axis == 2 else x.transpose(1, 2)
 
-    def _require_window(self, held: Held, chunk: Chunk) -> None:
+    def _require_window(self, spec: LayerSpec, chunk: Chunk) -> None:
         """Refuse stored queries whose own tokens are missing, or whose windows reach overwritten ones."""
-        assert chunk.q is not None
-        spec, tokens = held.spec, chunk.q.shape[2]
-        if ops.is_recording(held.device) or tokens <= 1:
-            return
-        if chunk.counts is None and tokens > self._range[1] and (self.policy is None or tokens > max(self.lengths)):
+        store, evictor, kv, tokens = self.store, self.evictor, spec.kv, chunk.tokens
+        if chunk.counts is None and tokens > store.longest and (evictor is None or tokens > max(self.lengths)):
             raise CacheError(
-                f"attend got {tokens} queries, but only {self._range[1]} tokens are stored. append() them first."
+                f"attend got {tokens} queries, but only {store.longest} tokens are stored. append() them first."
             )
-        first = first_query(self._state, tokens, chunk.counts, stored=True)
-        policy = self.policy
-        if policy is not None and ((self._ledger.evicted > 0) & (first[:, 0] < policy._run_start)).any():
+        first = first_query(store.view()[1], chunk)
+        if evictor is not None and ((evictor.state.evicted > 0) & (first[..., 0] < evictor.state.scored)).any():
             raise CacheError(
-                f"Some of these {tokens} queries' own tokens may be evicted: only the newest {policy.recent} are "
-                "protected. Call layer(q, k, v), which attends before it stores."
+                f"Some of these {tokens} queries' own tokens may be evicted: only the newest {evictor.policy.recent} "
+                "are protected. Call layer(q, k, v), which attends before it stores."
             )
-        if not spec.window:
-            return
-        if (oldest_held(self._state, spec) > (first - spec.window + 1).clamp(min=spec.pinned)).any():
+        if kv.window and (decoded.oldest_held(store) > (first - kv.window + 1).clamp(min=kv.pinned)).any():
             raise CacheError(
                 f"The windows of these {tokens} queries reach tokens that are gone. "
                 f"Call layer(q, k, v), which attends before it stores, or use a Ring with slack={tokens - 1}."
@@ -303,7 +404,14 @@ class KVLayer(Editing):
 
 def read_at(layer: KVLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Decoded keys and values at [batch, tokens] positions; zeros at -1 and for tokens that are gone."""
-    return layer._at(positions)
+    layer.mark.require_clear()
+    store, spec = layer.store, layer.store.require_spec("Reading")
+    with ops.running_on(spec.device):
+        if layer.evictor is None:
+            slots = decoded.if_held(positions[:, None], store)
+        else:
+            slots = slots_of(positions, layer.evictor.state.positions_at(decoded.held_positions(store)).long())
+        return layer.operations.unpack(*store.view(), slots, spec.dtype)
 
 
 def require_fit(layer: KVLayer, k: Tensor, v: Tensor, valid: Tensor | None) -> None:

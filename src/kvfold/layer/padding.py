@@ -30,4 +30,4 @@ def spread(out: Tensor, valid: Tensor | None) -> Tensor:
 
 def _take(x: Tensor, order: Tensor, real: Tensor) -> Tensor:
     # Padding may hold anything, NaN included.
-    return take(x, order).masked_fill_(~real[:, None, :, None], 0)
+    return take(x, None, order[:, None]).masked_fill_(~real[:, None, :, None], 0)

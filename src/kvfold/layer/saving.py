@@ -1,7 +1,7 @@
-"""A layer in a saved file."""
+"""A layer in a saved file: its settings, its store's tensors and its evictor's. `docs/files.md` defines them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,147 +9,162 @@ from torch import Tensor
 
 from .. import layouts
 from ..errors import CacheError
+from ..eviction import saving as eviction
 from ..formats import Format, Rotary
 from ..io.files import Saved
-from ..layouts import Paged, Pool
-from ..ops.addresses import exact_positions, if_held
-from ..ops.state import PARTNER, Spec
-from ..policies import BUILT_IN, Policy
-from . import buffers, decoded
+from ..layouts import Growable, Paged, Pool
+from ..ops.addresses import residual_positions
+from ..ops.state import NO_LIMIT, PARTNER
+from ..policies import Policy
+from . import buffers, decoded, writing
+from .buffers import LENGTH
+from .conversion import into_pool
+from .kind import LayerSpec
 from .layer import KVLayer
-from .storage import Held
+from .store import Store
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+# A growable layer is loaded with at most this many spare slots beyond what its layout would give it.
+MOST_SPARE = 4096
 
 
 def snapshot(layers: Sequence[KVLayer]) -> Saved:
-    """The layers' settings, and what they hold."""
-    entries = []
-    tensors: dict[str, Tensor] = {}
-    for index, layer in enumerate(layers):
-        if isinstance(layer.layout, Paged):
-            layer = layer.fork()._leave_pool()
-        kind = next(x for x in type(layer.layout).__mro__ if x in layouts.SAVED.values()).__name__.lower()
-        entry = {
-            "format": asdict(layer.format),
-            "layout": {"kind": kind} | asdict(layer.layout),
-            "token_axis": layer.token_axis,
-            "rotary": layer.rotary and asdict(layer.rotary),
-            "latent": layer.is_latent,
-            "policy": _describe_policy(layer),
-            "held": None,
-        }
-        if (held := layer._held) is not None:
-            entry["held"] = {
-                "shape": [held.batch, held.spec.heads, held.spec.k.dim, held.spec.v.dim],
-                "dtype": str(held.dtype).removeprefix("torch."),
-                "capacity": layer.capacity,
-            }
-            tensors |= {f"layers.{index}.{name}": x for name, x in _live_tensors(layer, held.spec).items()}
-        entries.append(entry)
-    return Saved({"layers": entries}, tensors)
+    states = [_state_of(layer) for layer in layers]
+    tensors = {f"layers.{index}.{name}": x for index, (_, own) in enumerate(states) for name, x in own.items()}
+    return Saved({"layers": [entry for entry, _ in states]}, tensors)
 
 
-def _describe_policy(layer: KVLayer) -> dict[str, Any] | None:
-    if (schedule := layer._schedule) is None:
-        return None
-    kind = type(schedule.policy)
-    # A class of the user's is only named, and its own settings may be anything.
-    name, known = (kind.__name__.lower(), kind) if kind in BUILT_IN.values() else (f"custom {kind.__name__}", Policy)
-    settings = {field.name: getattr(schedule.policy, field.name) for field in fields(known)}
-    return {"kind": name, "settings": settings, "steps": schedule.steps, "scale": schedule.scale}
+def _state_of(layer: KVLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    layer.mark.require_clear()
+    store, evictor, layout = layer.store, layer.evictor, layer.layout
+    if isinstance(layout, Paged):
+        layout = Growable(token_major=layout.token_major)
+    kind = next(x for x in type(layout).__mro__ if x in layouts.SAVED.values()).__name__.lower()
+    policy = None if layer._policy is None else eviction.describe_policy(layer._policy)
+    entry = {
+        "format": asdict(layer.format),
+        "layout": {"kind": kind} | asdict(layout),
+        "token_axis": layer.token_axis,
+        "rotary": layer.rotary and asdict(layer.rotary),
+        "index": layer.index,
+        "latent": layer.is_latent,
+        "policy": policy and evictor and policy | {"steps": evictor.steps, "scale": evictor.scale},
+        "idle_policy": policy if evictor is None else None,
+        "held": None,
+    }
+    if (spec := store.spec) is None:
+        return entry, {}
+    kv, longest, capacity = spec.kv, max(store.held()), store.capacity
+    if store.geometry.page:
+        capacity = min(layout.slots_for(longest), store.geometry.max_slots or NO_LIMIT)
+        store = store.copy(max(longest, 1))
+    entry["held"] = {
+        "shape": [spec.batch, kv.heads, kv.k.dim, kv.v.dim],
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "capacity": capacity,
+    }
+    tensors = _live_tensors(store, spec, min(longest, capacity))
+    if evictor is not None:
+        tensors |= {name: _on_host(x) for name, x in eviction.saved_state(evictor, kv, longest).items()}
+    return entry, tensors
 
 
-def _live_tensors(layer: KVLayer, spec: Spec) -> dict[str, Tensor]:
-    """Copies on the CPU. Dead slots are cleared, so that no cropped or earlier text leaves with the file."""
-    used = buffers.first_slots(layer._tensors, spec, min(max(layer._counts), layer.capacity))
-    tensors = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in used.items()}
-    state, copied = layer._state, buffers.as_state(tensors, spec)
-    dead = (decoded.slot_positions(state, spec) < 0)[:, None, : copied.capacity].cpu()
-    dead_exact = (if_held(exact_positions(state, spec), state, spec) < 0)[:, None].cpu()
-    for side in (copied.k, copied.v):
-        for x, mask in zip(side, (dead, dead, dead, dead_exact), strict=True):
-            if x is not None:
-                x[mask.expand(x.shape[:3])] = 0
-    if "sink_keys" in tensors:
-        tensors["sink_keys"][tensors["evicted"] == 0] = 0
-    if "queries" in tensors:
-        tensors["queries"].masked_fill_((tensors["query_ends"] == 0)[:, None, :, None], 0)
+def _live_tensors(store: Store, spec: LayerSpec, slots: int) -> dict[str, Tensor]:
+    """Dead slots are cleared, so that no cropped or earlier text leaves with the file."""
+    used = buffers.first_slots(store.tensors, spec.kv, slots)
+    tensors = {name: _on_host(used[name]) for name in _describe(store, spec, slots)}
+    dead = (decoded.slot_positions(store) < 0)[:, :, :slots].cpu()
+    dead_residual = (decoded.if_held(residual_positions(spec.kv, store.view()[1]), store) < 0).cpu()
+    for name, x in buffers.heads_first(tensors, spec.kv).items():
+        if name.startswith(("key_", "value_")):
+            x[(dead if name in buffers.SLOTTED else dead_residual).expand(x.shape[:3])] = 0
     return tensors
 
 
+def _describe(store: Store, spec: LayerSpec, slots: int) -> buffers.Description:
+    return buffers.describe_sequences(spec) | store.describe_slots(spec, slots)
+
+
+def _on_host(x: Tensor) -> Tensor:
+    return x.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
 def restore(
-    kind: type[KVLayer],
-    saved: Saved,
-    index: int,
-    device: torch.device | str,
-    backend: str | None,
-    policy: Policy | None,
-    pool: Pool | None,
-) -> KVLayer:
+    kind: type[KVLayer], saved: Saved, index: int, device: torch.device | str, backend: str | None,
+    policy: Policy | None, pool: Pool | None,
+) -> KVLayer:  # fmt: skip
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
     layer = kind(
         Format(**entry["format"]),
         layouts.SAVED[settings.pop("kind")](**settings),
-        entry["policy"] and _restore_policy(entry["policy"], policy),
+        entry["policy"] and eviction.restore_policy(entry["policy"], policy),
         token_axis=entry["token_axis"],
         rotary=entry["rotary"] and Rotary(**entry["rotary"]),
         backend=backend,
+        index=entry.get("index"),
     )
+    if (idle := entry.get("idle_policy")) and not idle["kind"].startswith("custom"):
+        layer._policy = eviction.restore_policy(idle, None)
     if entry["held"] is not None:
-        like = torch.empty(0, dtype=_DTYPES[entry["held"]["dtype"]], device=device)
-        batch, heads, key_dim, value_dim = entry["held"]["shape"]
-        held, capacity = layer._fit(batch, heads, key_dim, value_dim, like), entry["held"]["capacity"]
-        tensors = saved.under(f"layers.{index}.")
-        _verify(tensors, layer, held, capacity)
-        # Widening copies, so the layer keeps nothing that is mapped from the file.
-        moved = {
-            name: _upload(x, like.device) if like.is_cuda else x.to(like.device, copy=name not in buffers.SLOTTED)
-            for name, x in tensors.items()
-        }
-        layer._install(held, buffers.widened(moved, held.spec, capacity))
-        longest = max(layer._recount())
-        if (schedule := layer._schedule) is not None:
-            schedule.steps = max(int(entry["policy"]["steps"]), longest - schedule.policy.budget, 0)
-            schedule.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
-    if pool is not None and layer.layout.geometry.most is None:
-        layer._enter_pool(Paged(pool, token_major=layer.layout.token_major))
+        _restore_tokens(layer, entry, saved.under(f"layers.{index}."), device)
+    if pool is not None and layer.layout.geometry.max_slots is None:
+        return into_pool(layer, Paged(pool, token_major=layer.layout.token_major))
     return layer
 
 
-def _restore_policy(entry: dict[str, Any], given: Policy | None) -> Policy:
-    kind, settings = entry["kind"], entry["settings"]
-    if given is None and not kind.startswith("custom"):
-        return BUILT_IN[kind](**settings)
-    if given is None:
-        raise CacheError(f"It was saved with a {kind} policy, and a file holds no code. Pass policy= to load.")
-    is_same_kind = kind.startswith("custom") or type(given) is BUILT_IN[kind]
-    if not is_same_kind or any(getattr(given, name, None) != value for name, value in settings.items()):
-        raise CacheError(f"It was saved with policy {kind} and settings {settings}, not {given}.")
-    return given
+def _restore_tokens(
+    layer: KVLayer, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device | str
+) -> None:
+    store, evictor, capacity = layer.store, layer.evictor, entry["held"]["capacity"]
+    batch, heads, key_dim, value_dim = entry["held"]["shape"]
+    spec = layer._fit(
+        batch, heads, key_dim, value_dim, torch.empty(0, dtype=_DTYPES[entry["held"]["dtype"]], device=device)
+    )
+    query_heads = max(tensors["queries"].shape[1] // heads, 1) * heads if "queries" in tensors else None
+    longest = _verify(tensors, layer, spec, capacity, query_heads)
+    if store.geometry.grows:
+        capacity = min(capacity, store.layout.slots_for(longest) + MOST_SPARE)
+    try:
+        own = {
+            name: _upload(tensors[name], shape, spec.device)
+            for name, (shape, _) in _describe(store, spec, capacity).items()
+        }
+    except RuntimeError as error:
+        raise CacheError(f"Its layers have {capacity:,} slots, for which {spec.device} has no memory.") from error
+    store.install(spec, own)
+    store.recount()
+    if evictor is not None:
+        writing.make_room(layer, spec, 0, query_heads)
+        eviction.restore_state(evictor, spec.kv, tensors, store.view()[1].lengths)
+        evictor.steps = max(int(entry["policy"]["steps"]), longest - evictor.budget, 0)
+        evictor.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
 
 
-def _upload(x: Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory: all of torch's threads then read the file, where the driver would use one."""
-    return torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x).to(device, non_blocking=True)
+def _upload(x: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A copy, so that the layer keeps nothing that is mapped from the file. Spare slots are left untouched."""
+    if device.type == "cuda":  # all of torch's threads then read the file, where the driver would use one
+        x = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x).to(device, non_blocking=True)
+    wide = torch.empty(shape, dtype=x.dtype, device=device)
+    wide[tuple(map(slice, x.shape))] = x
+    return wide
 
 
-def _verify(tensors: dict[str, Tensor], layer: KVLayer, held: Held, capacity: int) -> None:
-    """Kernels trust shapes, counters and indices, so a file's are checked."""
-    counters, shape = tensors["counters"], layer._shape
-    longest = int(counters[..., 0].max())
-    found = {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()}
-    wanted = layer._describe(held, min(longest, capacity))
-    if layer.policy is not None and "queries" in tensors:
-        group = max(tensors["queries"].shape[1] // held.spec.heads, 1)
-        wanted |= buffers.describe_queries(layer.policy, held.spec, held.batch, group * held.spec.heads, held.dtype)
-    if found != wanted:
+def _verify(tensors: dict[str, Tensor], layer: KVLayer, spec: LayerSpec, capacity: int, query_heads: int | None) -> int:
+    """Kernels trust shapes, counters and indices, so a file's are checked. Returns the longest length."""
+    counters, geometry = tensors["counters"], layer.store.geometry
+    longest = int(counters[..., LENGTH].max())
+    wanted = _describe(layer.store, spec, min(longest, capacity))
+    if layer.evictor is not None:
+        wanted |= eviction.describe_saved(layer.evictor, *spec[:3], min(longest, capacity), query_heads)
+    if {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()} != wanted:
         raise ValueError("its tensors do not match its description")
-    is_sized = 0 < capacity <= (shape.most or capacity) if shape.grows else capacity == shape.most
-    has_room = longest <= capacity or (shape.window and capacity == shape.most)
+    is_sized = 0 < capacity <= min(geometry.max_slots or NO_LIMIT, NO_LIMIT) and (
+        geometry.grows or capacity == geometry.max_slots
+    )
+    has_room = longest <= capacity or (geometry.window and capacity == geometry.max_slots)
     is_ordered = ((counters >= 0) & (counters <= counters[..., :1]) & (counters == counters[:, :1])).all()
-    is_ordered &= (tensors.get("evicted", counters) >= 0).all()
-    partners = tensors["frame"][:, :, PARTNER] if held.spec.calibrated else torch.zeros(1)
+    partners = tensors["frame"][:, :, PARTNER] if spec.kv.calibrated else torch.zeros(1)
     if not (is_sized and has_room and is_ordered and ((partners >= 0) & (partners < partners.shape[-1])).all()):
         raise ValueError("its counters are out of range")
+    return longest

@@ -1,5 +1,6 @@
 """Layouts: which slot a token takes, and which tokens a query sees."""
 
+from .allocator import Allocator
 from .contiguous import Growable, Ring, Static
 from .layout import Geometry, Layout, require_layout
 from .paged import Paged, Pool
@@ -10,6 +11,7 @@ SAVED: dict[str, type[Layout]] = {kind.__name__.lower(): kind for kind in (Growa
 
 __all__ = [
     "SAVED",
+    "Allocator",
     "Geometry",
     "Growable",
     "Layout",

@@ -61,7 +61,7 @@ class Growable(Layout):
     def geometry(self) -> Geometry:
         return Geometry(self.window, self.window or 0, grows=True)
 
-    def _slots_for(self, tokens: int) -> int:
+    def slots_for(self, tokens: int) -> int:
         if self.doubling or tokens <= 512:
             slots = 1 << max(tokens - 1, 0).bit_length()
         else:

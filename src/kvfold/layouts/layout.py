@@ -11,11 +11,12 @@ from ..errors import CacheError
 class Geometry(NamedTuple):
     """All that the layer needs to know of a layout."""
 
-    most: int | None  # slots that a row can come to have
-    window: int = 0  # with a window, a row that fills its slots wraps; without one it is full
+    max_slots: int | None  # that a sequence can come to have
+    window: int = 0  # with a window, a sequence that fills its slots wraps; without one it is full
     pinned: int = 0
     grows: bool = False
-    page: int = 0  # slots in a page of a pool; 0 if a row's slots are its own
+    page: int = 0  # slots in a page of a pool; 0 if a sequence's slots are its own
+    evicts: bool = False  # whether a policy keeps it within `max_slots`
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Layout(ABC):
     @abstractmethod
     def geometry(self) -> Geometry: ...
 
-    def _slots_for(self, tokens: int) -> int:
-        """The slots to allocate for a row of `tokens` tokens."""
-        assert self.geometry.most is not None
-        return self.geometry.most
+    def slots_for(self, tokens: int) -> int:
+        """The slots to allocate for a sequence of `tokens` tokens."""
+        assert self.geometry.max_slots is not None
+        return self.geometry.max_slots
 
 
 def require_layout(layout: object) -> None:

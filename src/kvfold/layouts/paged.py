@@ -1,13 +1,11 @@
 """The layout whose rows take their slots, a page at a time, from a shared pool."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from torch import Tensor
-
 from ..errors import CacheError, require_int
+from .allocator import Allocator
 from .layout import Geometry, Layout
 
 PAGE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
@@ -25,29 +23,25 @@ class Pool:
             raise CacheError(f"page_size must be a power of two from 16 to 1024, not {page_size!r}.")
         if pages * page_size >= 2**31:
             raise CacheError(f"A pool has fewer than 2**31 slots, not {pages} pages of {page_size}.")
-        self._page_size = page_size
-        self._users = [0] * pages
-        self._free = list(reversed(range(pages)))
-        self._kind: str | None = None
-        self._tensors: dict[str, Tensor] = {}
+        self.allocator = Allocator(pages, page_size)
 
     @property
     def pages(self) -> int:
-        return len(self._users)
+        return self.allocator.pages
 
     @property
     def page_size(self) -> int:
-        return self._page_size
+        return self.allocator.page_size
 
     @property
     def free(self) -> int:
         """Pages that no row holds."""
-        return len(self._free)
+        return self.allocator.free // self.allocator.heads
 
     @property
     def nbytes(self) -> int:
         """The memory of all pages, free or not."""
-        return sum(x.nbytes for x in self._tensors.values())
+        return 0 if self.allocator.memory is None else self.allocator.memory.nbytes
 
     def __repr__(self) -> str:
         return f"Pool({self.pages}, page_size={self.page_size})"
@@ -55,37 +49,6 @@ class Pool:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A fork stays in the same pool."""
         return self
-
-    def _require_kind(self, kind: str) -> None:
-        if self._kind not in (None, kind):
-            raise CacheError(f"The pool's pages hold {self._kind}, not {kind}. Use another Pool.")
-
-    def _bind(self, kind: str, allocate: Callable[[], dict[str, Tensor]]) -> None:
-        self._require_kind(kind)
-        if self._kind is None:
-            self._tensors, self._kind = allocate(), kind
-
-    def _require(self, pages: int) -> None:
-        if pages > self.free:
-            raise CacheError(
-                f"The pool is exhausted: this needs {pages} more pages, and {self.free} of {self.pages} are free. "
-                "Drop rows with reorder(), reset() a cache, or use a larger Pool."
-            )
-
-    def _take(self) -> int:
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
-
-    def _share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._users[page] += 1
-
-    def _release(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
 
 
 @dataclass(frozen=True)
@@ -102,6 +65,6 @@ class Paged(Layout):
     def geometry(self) -> Geometry:
         return Geometry(None, grows=True, page=self.pool.page_size)
 
-    def _slots_for(self, tokens: int) -> int:
+    def slots_for(self, tokens: int) -> int:
         """Only the block table grows, so it may as well double."""
         return 1 << max(tokens - 1, PAGE_SIZES[-1] - 1).bit_length()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..ops.reference.codecs import FP8_MAX, _divide, _fp8_values
+from ..ops.reference.codecs import FP8_MAX, divide, fp8_values
 from .record import LEAST_POWER, LEAST_SCALE, Fields, Record, Selection
 
 
@@ -96,7 +96,7 @@ def _encode(latent: Tensor, record: Record, power_of_two: bool) -> tuple[Tensor,
     """A tile that holds a NaN or an infinity gets one NaN as its scale and one as every code, on any device."""
     x = _tiled(latent.float(), record)
     peak = x.abs().amax(-1, keepdim=True)
-    scale = _divide(peak, FP8_MAX).clamp(min=LEAST_POWER if power_of_two else LEAST_SCALE)
+    scale = divide(peak, FP8_MAX).clamp(min=LEAST_POWER if power_of_two else LEAST_SCALE)
     if power_of_two:  # by its bits: log2 may round a number just above a power of two down onto it
         scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     is_finite = peak.isfinite()
@@ -112,7 +112,7 @@ def _decode(tokens: Fields, record: Record) -> Tensor:
         return torch.cat([codes, rope], -1)
     if record.planar:  # the exponent 0 stands for 2^-127, a subnormal number
         scales = (scales[..., : record.tiles].int() << 23).clamp(min=1 << 22).view(torch.float32)
-    x = (_fp8_values(codes) * 256).masked_fill(codes & 0x7F == 0x7F, torch.nan)
+    x = (fp8_values(codes) * 256).masked_fill(codes & 0x7F == 0x7F, torch.nan)
     x = (_tiled(x, record) * scales[..., None]).flatten(-2)[..., : record.latent]
     return torch.cat([x.bfloat16(), rope], -1)
 

@@ -1,16 +1,17 @@
-"""The operations on a layer's state, and the choice of the back end that runs them."""
+"""Operations that own nothing, and the choice of the back end that runs them."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 
 from ..errors import CacheError
+from .backend import Backend
 
 BACKENDS = ("reference", "triton", "numba")
 _AS_IT_IS = nullcontext()
@@ -18,28 +19,34 @@ _AS_IT_IS = nullcontext()
 
 @cache
 def choose(requested: str | None, device: torch.device) -> str:
-    """The back end for a device. One that cannot run is refused, never replaced."""
+    """The back end for a device. One that was asked for and cannot run is refused, never replaced."""
     has_numba = device.type == "cpu" and find_spec("numba") is not None and os.getenv("NUMBA_DISABLE_JIT", "0") == "0"
     name = requested or ("triton" if device.type == "cuda" else "numba" if has_numba else "reference")
-    way_out = 'Pass backend="reference" to use plain PyTorch.'
+    obstacle = _triton_obstacle(device) if name == "triton" else None
     if name == "numba" and not has_numba:
-        raise CacheError(
-            f"The CPU kernels need a working Numba and tensors on the CPU; these are on {device}. {way_out}"
-        )
-    if name == "triton":
-        if find_spec("triton") is None:
-            raise CacheError(f"The GPU kernels need Triton, which is not installed. {way_out}")
-        if device.type != "cuda" and not load(name).INTERPRETED:
-            raise CacheError(f"The Triton kernels need a CUDA device, not {device}. {way_out}")
-        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
-            gpu = torch.cuda.get_device_name(device)
-            raise CacheError(f"The Triton kernels need an NVIDIA GPU from Ampere on, not {gpu}. {way_out}")
-    return name
+        obstacle = f"The CPU kernels need a working Numba and tensors on the CPU; these are on {device}."
+    if obstacle is None:
+        return name
+    if requested is not None:
+        raise CacheError(f'{obstacle} Pass backend="reference" to use plain PyTorch.')
+    warnings.warn(f"{obstacle} kvfold uses plain PyTorch, which saves the same memory but is slower.", stacklevel=2)
+    return "reference"
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "The GPU kernels need Triton, which is not installed."
+    if device.type != "cuda":
+        is_interpreted = import_module(f"{__name__}.triton").INTERPRETED
+        return None if is_interpreted else f"The Triton kernels need a CUDA device, not {device}."
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return f"The Triton kernels need an NVIDIA GPU from Ampere on, not {torch.cuda.get_device_name(device)}."
+    return None
 
 
 @cache
-def load(name: str) -> ModuleType:
-    return import_module(f"{__name__}.{name}")
+def load(name: str) -> Backend:
+    return import_module(f"{__name__}.{name}")  # type: ignore[return-value]
 
 
 def is_recording(device: torch.device) -> bool:

@@ -1,12 +1,28 @@
-"""Position <-> slot, for `pinned` fixed slots followed by a ring.
+"""Position <-> slot <-> page, in PyTorch.
 
-Every layout is this shape: one that never fills its ring keeps position j in slot j. So is the exact buffer.
+A head's slots are `pinned` fixed ones followed by a ring. Every layout is this shape: one that never fills its ring
+keeps position j in slot j. So is the buffer of residual tokens.
+
+Positions and slots are [sequences, heads, tokens], with -1 for no token. The head axis is 1 where heads are even.
 """
 
 import torch
 from torch import Tensor
 
-from .state import EXACT, FLOOR, OLDEST, Bounds, Chunk, Spec, State
+from .state import EXACT, Bounds, Chunk, Sequences, Side, Spec, Storage
+
+
+def by_head(x: Tensor, sequences: Sequences) -> Tensor:
+    """[sequences, heads] as a column to broadcast against tokens."""
+    return x[:, :1, None] if sequences.even_heads else x[:, :, None]
+
+
+def lengths_of(sequences: Sequences) -> Tensor:
+    return by_head(sequences.lengths, sequences)
+
+
+def capacity_of(storage: Storage, sequences: Sequences) -> int:
+    return storage.k.codes.shape[2] * (1 if sequences.table is None else sequences.table.shape[2])
 
 
 def slot_of(positions: Tensor, pinned: int, slots: int) -> Tensor:
@@ -21,92 +37,116 @@ def position_in(slot: Tensor, lengths: Tensor, pinned: int, slots: int) -> Tenso
     return torch.where(slot < lengths, torch.where(slot < pinned, slot, lengths - 1 - age), -1)
 
 
-def exact_floor(state: State, spec: Spec) -> Tensor:
-    """[batch, 1]. Positions from `spec.sinks` up to this one are read from their codes."""
-    return torch.maximum(state.counters[:, :1, FLOOR], state.lengths - spec.recent).clamp(min=spec.sinks)
+def quantized_end(spec: Spec, sequences: Sequences) -> Tensor:
+    """Positions from `spec.sinks` up to this one are read from their codes."""
+    end = (lengths_of(sequences) - spec.recent).clamp(min=spec.sinks)
+    return end if sequences.quantized_end is None else end.maximum(by_head(sequences.quantized_end, sequences))
 
 
-def exact_positions(state: State, spec: Spec) -> Tensor:
-    """[batch, sinks + recent]: what each slot of the exact buffer holds, or -1."""
+def residual_positions(spec: Spec, sequences: Sequences) -> Tensor:
+    """What each of the sinks + recent residual slots holds."""
     slots = spec.sinks + spec.recent
-    held = position_in(torch.arange(slots, device=state.counters.device), state.lengths, spec.sinks, slots)
-    return torch.where((held < spec.sinks) | (held >= exact_floor(state, spec)), held, -1)
-
-
-def oldest_held(state: State, spec: Spec) -> Tensor:
-    """[batch, 1]. Positions from `spec.pinned` up to this one have been overwritten."""
-    overwritten = state.lengths - (state.capacity - spec.pinned)
-    return torch.maximum(state.counters[:, :1, OLDEST], overwritten).clamp(min=spec.pinned)
-
-
-def if_held(positions: Tensor, state: State, spec: Spec) -> Tensor:
-    """The positions, with -1 for those that are overwritten or still to come."""
-    is_held = (positions < state.lengths) & ((positions < spec.pinned) | (positions >= oldest_held(state, spec)))
-    return torch.where(is_held, positions, -1)
+    held = position_in(torch.arange(slots, device=sequences.lengths.device), lengths_of(sequences), spec.sinks, slots)
+    return torch.where((held < spec.sinks) | (held >= quantized_end(spec, sequences)), held, -1)
 
 
 def visible(queries: Tensor, keys: Tensor, spec: Spec) -> Tensor:
-    """[batch, queries, keys] from the positions of both, where -1 stands for no token."""
-    queries, keys = queries[:, :, None], keys[:, None, :]
+    """[sequences, heads, queries, keys] from the positions of both."""
+    queries, keys = queries[..., None], keys[..., None, :]
     seen = (keys >= 0) & (keys <= queries)
     return seen & ((queries - keys < spec.window) | (keys < spec.pinned)) if spec.window else seen
 
 
-def chunk_positions(first: Tensor, tokens: int, counts: Tensor | None) -> Tensor:
-    """[batch, tokens] positions of a chunk that starts at `first`, with -1 for its padding."""
+def run_of(first: Tensor, tokens: int, counts: Tensor | None) -> Tensor:
+    """`tokens` positions from `first` on, of which `counts` are real."""
     offsets = torch.arange(tokens, device=first.device)
     positions = first + offsets
-    return positions if counts is None else torch.where(offsets < counts[:, None], positions, -1)
+    return positions if counts is None else torch.where(offsets < counts, positions, -1)
 
 
-def first_query(state: State, tokens: int, counts: Tensor | None, stored: bool) -> Tensor:
-    """[batch, 1]. Queries follow the history, unless their own tokens are `stored` already."""
-    if not stored:
-        return state.lengths
-    return state.lengths - (tokens if counts is None else counts[:, None].int())
+def counts_of(chunk: Chunk) -> Tensor | None:
+    return None if chunk.counts is None else chunk.counts[:, None, None].int()
+
+
+def first_query(sequences: Sequences, chunk: Chunk) -> Tensor:
+    """Queries follow the history, unless their own tokens are stored already."""
+    if chunk.k is not None:
+        return lengths_of(sequences)
+    counts = counts_of(chunk)
+    return lengths_of(sequences) - (chunk.tokens if counts is None else counts)
 
 
 def history_ranges(
-    state: State, spec: Spec, bounds: Bounds, first: Tensor, reach: int
+    storage: Storage, sequences: Sequences, bounds: Bounds, first: Tensor, reach: int
 ) -> list[tuple[Tensor, Tensor, int]]:
-    """The held positions that queries from `first` on can see: each row's start and end, and the most tokens.
+    """The held positions that queries from `first` on can see: each head's start and end, and the most tokens.
 
     `reach` is how many of the queries' own tokens are held.
     """
-    zero, held = torch.zeros_like(first), min(bounds.longest, state.capacity)
+    spec, lengths = storage.spec, lengths_of(sequences)
+    zero, held = torch.zeros_like(first), min(bounds.longest, capacity_of(storage, sequences))
     if not spec.window:
-        return [(zero, state.lengths, held)]
-    sinks = (zero, state.lengths.clamp(max=spec.pinned), min(held, spec.pinned))
+        return [(zero, lengths, held)]
+    sinks = (zero, lengths.clamp(max=spec.pinned), min(held, spec.pinned))
     start = (first - spec.window + 1).clamp(min=spec.pinned)
-    return [sinks, (start, state.lengths, max(min(held - spec.pinned, spec.window - 1 + reach), 0))]
+    return [sinks, (start, lengths, max(min(held - spec.pinned, spec.window - 1 + reach), 0))]
 
 
-def history_positions(state: State, spec: Spec, bounds: Bounds) -> Tensor:
-    """[batch, tokens]: in time order, what the next query can see; -1 where a row has fewer."""
-    ranges = history_ranges(state, spec, bounds, state.lengths, 0)
-    return torch.cat([chunk_positions(start, most, (end - start)[:, 0]) for start, end, most in ranges], 1)
+def history_positions(storage: Storage, sequences: Sequences, bounds: Bounds) -> Tensor:
+    """In time order, what the next query can see."""
+    ranges = history_ranges(storage, sequences, bounds, lengths_of(sequences), 0)
+    return torch.cat([run_of(start, most, end - start) for start, end, most in ranges], 2)
 
 
-def is_viewable(spec: Spec) -> bool:
-    """Whether a row's slots are its keys and values, as they came and side by side."""
-    return spec.k.kind == EXACT and not spec.page
+def is_viewable(storage: Storage, sequences: Sequences) -> bool:
+    """Whether a sequence's slots are its keys and values, as they came and side by side."""
+    return storage.spec.k.kind == EXACT and sequences.table is None
 
 
-def taken(state: State, chunk: Chunk, tokens: int, bounds: Bounds) -> Tensor:
-    """[batch, 1]: the tokens that each row takes, which is none if they would take it past its limit."""
-    counts = torch.full_like(state.lengths, tokens) if chunk.counts is None else chunk.counts[:, None].int()
-    limit = bounds.limit if state.paging is None else state.paging.table[:, :1].clamp(max=bounds.limit)
-    return torch.where(counts <= limit - state.lengths, counts, 0)
+def taken(sequences: Sequences, chunk: Chunk, bounds: Bounds) -> Tensor:
+    """The tokens that each head takes, which is none if they would take it past its limit."""
+    lengths, counts = lengths_of(sequences), counts_of(chunk)
+    counts = torch.full_like(lengths, chunk.tokens) if counts is None else counts
+    limit = bounds.limit if sequences.limits is None else by_head(sequences.limits, sequences).clamp(max=bounds.limit)
+    return torch.where(counts <= limit - lengths, counts, 0)
 
 
-def in_pool(slots: Tensor, state: State, spec: Spec) -> Tensor:
-    """Where a paged state has each row's [batch, tokens] slots. -1 stays."""
-    assert state.paging is not None
-    pages = state.paging.table.gather(1, 1 + slots.clamp(0, state.capacity - 1).long() // spec.page)
-    return torch.where(slots < 0, -1, pages * spec.page + slots % spec.page)
+def locate(slots: Tensor, storage: Storage, sequences: Sequences) -> tuple[Tensor | None, Tensor]:
+    """Each slot's page, or None if a sequence is its own page; and its place in that. -1 stays."""
+    if (table := sequences.table) is None:
+        return None, slots
+    size, slots = storage.k.codes.shape[2], slots.expand(-1, table.shape[1], -1)
+    pages = table.gather(2, (slots.long() // size).clamp(0, table.shape[2] - 1))
+    # An entry past a head's own pages may be anything.
+    return pages.clamp(0, len(storage.k.codes) - 1), torch.where(slots < 0, -1, slots % size)
 
 
-def take(x: Tensor, slots: Tensor) -> Tensor:
-    """[batch, heads, tokens, width] of `x` at [batch, tokens] slots. A pool's one row serves the whole batch."""
-    rows = torch.arange(x.shape[0], device=x.device)[:, None]
-    return x.transpose(1, 2)[rows, slots].transpose(1, 2)
+def residual_entries(sequences: Sequences) -> Tensor | None:
+    """The residual tokens' counterpart of `locate`'s pages."""
+    return None if sequences.residual_index is None else sequences.residual_index[:, None, None]
+
+
+def take(x: Tensor, pages: Tensor | None, slots: Tensor) -> Tensor:
+    """[sequences, heads, tokens, width] of `x` at what `locate` gives."""
+    if pages is None:
+        pages = torch.arange(slots.shape[0], device=x.device)[:, None, None]
+    return x[pages, torch.arange(x.shape[1], device=x.device)[:, None], slots]
+
+
+def entries(x: Tensor, index: Tensor | None) -> Tensor:
+    """Each sequence's residual tokens or statistics. With an index, they are copies."""
+    return x if index is None else x[index]
+
+
+def narrowed(storage: Storage, sequences: Sequences, span: slice) -> tuple[Storage, Sequences]:
+    """Views for some of the sequences."""
+
+    def own(x: Tensor | None, index: Tensor | None) -> Tensor | None:
+        return x if x is None or index is not None else x[span]
+
+    k, v = (
+        Side._make([*(own(x, sequences.table) for x in side[:3]), own(side.residual, sequences.residual_index)])
+        for side in (storage.k, storage.v)
+    )
+    some = Sequences._make(x[span] if isinstance(x, Tensor) else x for x in sequences)
+    return Storage(storage.spec, k, v, own(storage.quant_stats, sequences.stats_index)), some

@@ -1,15 +1,25 @@
 """Attention of one call: pick the way that suits its length, and run it on a back end."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from . import reference
-from .addresses import chunk_positions, first_query, history_positions, history_ranges, is_viewable, visible
+from .addresses import (
+    capacity_of,
+    counts_of,
+    first_query,
+    history_positions,
+    history_ranges,
+    is_viewable,
+    lengths_of,
+    narrowed,
+    run_of,
+    visible,
+)
+from .backend import Backend
 from .gradients import tracked, without_backward
-from .state import FEW, Bounds, Chunk, Partial, Softmax, Spec, State
+from .state import FEW, Attended, Bounds, Chunk, Partial, Ragged, Sequences, Softmax, Spec, Storage
 
 # The most history that is decoded at once.
 BLOCK_BYTES = 2**26
@@ -18,92 +28,117 @@ MASK_ELEMENTS = 2**23
 
 
 def attend(
-    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
-) -> Tensor:
-    """Attend the history and the chunk's own tokens; then, with `write_kv`, store them."""
-    q, k, v, counts = chunk
+    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
+    write_kv: bool,
+) -> Attended:  # fmt: skip
+    """Attend the history and the chunk's own tokens, which are seen exact; then, with `write_kv`, store them."""
+    q, k, v, counts, ragged = chunk
     assert q is not None
-    needs_grad = tracked(q, k, v, softmax.sink_logits)
+    needs_grad = torch.is_grad_enabled() and tracked(q, k, v, softmax.sink_logits)
     if needs_grad and backend is not reference:
         with torch.no_grad():
-            out = attend(backend, state, spec, chunk, softmax, bounds, write_kv)
-        return without_backward(out, needs_grad)
+            out, lse = attend(backend, storage, sequences, chunk, softmax, bounds, write_kv)
+        return Attended(without_backward(out, needs_grad), lse)
     if torch.compiler.is_exporting():  # the one way that has no branch on the number of tokens
-        return backend.step(state, spec, chunk, softmax, bounds, write_kv)
+        return backend.step(storage, sequences, chunk, softmax, bounds, write_kv)
 
-    tokens, end = q.shape[2], bounds.longest + q.shape[2]
-    prefers_sdpa = not backend.__name__.endswith("triton")
-    fits_sdpa = k is not None and (prefers_sdpa or tokens > FEW) and _suits_sdpa(q, spec, softmax)
+    spec, tokens = storage.spec, q.shape[2] if ragged is None else ragged.most
+    may_use_sdpa = k is not None and ragged is None and (backend.PREFERS_SDPA or tokens > FEW)
+    fits_sdpa, end, lse = may_use_sdpa and _suits_sdpa(q, spec, softmax), bounds.longest + tokens, None
     sees_all = not spec.window or end <= spec.window
-    is_dense = sees_all and bounds.shortest == bounds.longest and counts is None
+    is_plain_step = tokens == 1 and write_kv and sees_all and bounds.shortest == bounds.longest and counts is None
     if fits_sdpa and sees_all and bounds.longest == 0 and tokens > 1:
         assert k is not None and v is not None
         out = sdpa(q, k, v, is_causal=True, scale=softmax.scale, enable_gqa=True)
-    elif fits_sdpa and is_dense and tokens == 1 and is_viewable(spec) and write_kv and not needs_grad:
+    elif fits_sdpa and is_plain_step and not needs_grad and is_viewable(storage, sequences):
         # The very call that a full cache makes, so that the result has the same bits.
-        backend.store(state, spec, chunk, bounds)
-        keys, values = state.k.codes[:, :, :end], state.v.codes[:, :, :end]
-        return sdpa(q, keys, values, scale=softmax.scale, enable_gqa=True)
+        backend.store(storage, sequences, chunk, bounds)
+        keys, values = storage.k.codes[:, :, :end], storage.v.codes[:, :, :end]
+        return Attended(sdpa(q, keys, values, scale=softmax.scale, enable_gqa=True), None)
     elif tokens <= FEW:
-        return backend.step(state, spec, chunk, softmax, bounds, write_kv)
-    elif fits_sdpa and prefers_sdpa and _fits_one_mask(q, state, spec, bounds):
-        out = _masked_sdpa(backend, state, spec, chunk, softmax, bounds)
+        return backend.step(storage, sequences, chunk, softmax, bounds, write_kv)
+    elif ragged is not None and ragged.steps[1]:
+        return _steps_apart(backend, storage, sequences, chunk, softmax, bounds, write_kv)
+    elif fits_sdpa and backend.PREFERS_SDPA and _fits_one_mask(q, storage, sequences, bounds):
+        out = _masked_sdpa(backend, storage, sequences, chunk, softmax, bounds)
     else:
-        out = _in_blocks(backend, state, spec, chunk, softmax, bounds)
+        out, lse = _in_blocks(backend, storage, sequences, chunk, softmax, bounds)
     if write_kv:
-        backend.store(state, spec, chunk, bounds)
-    return out
+        backend.store(storage, sequences, chunk, bounds)
+    return Attended(out, lse if softmax.returns_lse else None)
 
 
 def _suits_sdpa(q: Tensor, spec: Spec, softmax: Softmax) -> bool:
     """Whether SDPA has a fused kernel for the call. Its other kernel builds all the logits."""
-    is_plain = softmax.softcap is None and softmax.sink_logits is None and spec.k.dim == spec.v.dim
-    return is_plain and q.stride(3) == 1 and (q.is_cpu or (q.is_cuda and q.dtype != torch.float32))
+    is_plain = softmax.softcap is None and softmax.sink_logits is None and not softmax.returns_lse
+    is_fused = q.is_cpu or (q.is_cuda and q.dtype != torch.float32 and spec.k.dim <= 256)
+    return is_plain and is_fused and spec.k.dim == spec.v.dim and q.stride(3) == 1
 
 
-def _block_tokens(q: Tensor, spec: Spec) -> int:
-    return max(BLOCK_BYTES // (q.shape[0] * spec.heads * (spec.k.dim + spec.v.dim) * q.element_size()), 256)
+def _block_tokens(q: Tensor, spec: Spec, sequences: Sequences) -> int:
+    token_bytes = len(sequences.lengths) * spec.heads * (spec.k.dim + spec.v.dim) * q.element_size()
+    return max(BLOCK_BYTES // token_bytes, 256)
 
 
-def _fits_one_mask(q: Tensor, state: State, spec: Spec, bounds: Bounds) -> bool:
-    held = min(bounds.longest, state.capacity)
-    return (
-        q.is_cpu and held <= _block_tokens(q, spec) and q.shape[0] * q.shape[2] * (held + q.shape[2]) <= MASK_ELEMENTS
-    )
+def _fits_one_mask(q: Tensor, storage: Storage, sequences: Sequences, bounds: Bounds) -> bool:
+    held = min(bounds.longest, capacity_of(storage, sequences))
+    is_small = held <= _block_tokens(q, storage.spec, sequences)
+    is_small &= q.shape[0] * q.shape[2] * (held + q.shape[2]) <= MASK_ELEMENTS
+    return q.is_cpu and sequences.even_heads and is_small
 
 
 def _masked_sdpa(
-    backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds
+    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds
 ) -> Tensor:
-    q, k, v, _ = chunk
+    q, k, v = chunk[:3]
     assert q is not None and k is not None and v is not None
-    held, new = history_positions(state, spec, bounds), chunk_positions(state.lengths, q.shape[2], None)
-    keys, values = backend.unpack(state, spec, held, q.dtype)
-    mask = visible(new, torch.cat([held, new], 1), spec)[:, None]
+    held, new = history_positions(storage, sequences, bounds), run_of(lengths_of(sequences), q.shape[2], None)
+    keys, values = backend.unpack(storage, sequences, held, q.dtype)
+    mask = visible(new, torch.cat([held, new], 2), storage.spec)
     return sdpa(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), mask, scale=softmax.scale, enable_gqa=True)
 
 
-def _in_blocks(backend: ModuleType, state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds) -> Tensor:
+def _in_blocks(
+    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds
+) -> tuple[Tensor, Tensor]:
     """Decode the history a block at a time. With many queries, that costs little beside the products."""
-    q, k, v, counts = chunk
+    q, spec, tokens = chunk.q, storage.spec, chunk.tokens
     assert q is not None
-    rows, tokens = q.shape[:3], q.shape[2]
-    first = first_query(state, tokens, counts, stored=k is None)
-    lse = q.new_full(rows, -torch.inf, dtype=torch.float32)
+    first, counts = first_query(sequences, chunk), counts_of(chunk)
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     if softmax.sink_logits is not None:
-        lse = softmax.sink_logits.float()[:, None].expand(rows).contiguous()
-    total = Partial(lse.new_zeros(*rows, spec.v.dim), lse)
+        lse = softmax.sink_logits.float()[:, None].expand_as(lse).contiguous()
+    total = Partial(lse.new_zeros(*lse.shape, spec.v.dim), lse)
 
-    size = _block_tokens(q, spec)
-    for start, end, most in history_ranges(state, spec, bounds, first, tokens if k is None else 0):
+    size = _block_tokens(q, spec, sequences)
+    for start, end, most in history_ranges(storage, sequences, bounds, first, tokens if chunk.k is None else 0):
         for offset in range(0, most, size):
             count = (end - start - offset).clamp(0, min(size, most - offset))
-            positions = chunk_positions(start + offset, min(size, most - offset), count[:, 0])
-            spans = torch.cat([first, start + offset, start + offset + count], 1)
-            keys, values = backend.unpack(state, spec, positions, q.dtype)
-            total = backend.attend_block(spec, q, keys, values, spans, softmax, total)
-            del keys, values  # before the next block is decoded
-    if k is not None:
-        spans = torch.cat([first, first, first + (tokens if counts is None else counts[:, None])], 1)
-        total = backend.attend_block(spec, q, k, v, spans, softmax, total)
-    return total.out.to(q.dtype)
+            spans = torch.cat([first, start + offset, start + offset + count], 2)
+            block = backend.unpack(storage, sequences, run_of(start + offset, min(size, most - offset), count), q.dtype)
+            total = backend.attend_block(spec, chunk, block, spans, softmax, total)
+            del block  # before the next one is decoded
+    if chunk.k is not None:
+        spans = torch.cat([first, first, first + (tokens if counts is None else counts)], 2)
+        total = backend.attend_block(spec, chunk, None, spans, softmax, total)
+    return total.out.to(q.dtype), total.lse
+
+
+def _steps_apart(
+    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
+    write_kv: bool,
+) -> Attended:  # fmt: skip
+    """A mixed batch as two: its leading decode steps read their codes in place, and only the others' are decoded."""
+    assert chunk.ragged is not None
+    starts, counts, most, (steps, tokens, step_most) = chunk.ragged
+    halves = (
+        (slice(steps), slice(tokens), Ragged(starts[:steps], counts[:steps], step_most)),
+        (slice(steps, None), slice(tokens, None), Ragged(starts[steps:] - tokens, counts[steps:], most)),
+    )
+    results = []
+    for span, columns, ragged in halves:
+        q, k, v = (None if x is None else x[:, :, columns] for x in chunk[:3])
+        half = Chunk(q, k, v, ragged.counts, ragged)
+        results.append(attend(backend, *narrowed(storage, sequences, span), half, softmax, bounds, write_kv))
+    outs, lses = zip(*results, strict=True)
+    return Attended(torch.cat(outs, 2), torch.cat(lses, 2) if softmax.returns_lse else None)

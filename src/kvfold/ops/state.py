@@ -1,24 +1,30 @@
-"""What every back end works on: a layer's tensors, and the constants that say how to read them.
+"""What the operations are given. They own none of it: the caller passes the memory and the addressing in.
 
-These are named tuples so that Triton takes them as kernel arguments as they are. Triton reserves the
-field names `value`, `values` and `type`.
+    Storage     where one layer's tokens lie        pages of codes, residual tokens, quantization statistics
+    Sequences   which of that memory is whose       lengths, page lists, indices; layers may share one
+    Chunk       the new tokens of a call            a rectangle, or flat and ragged
+
+These are named tuples so that Triton takes their parts as kernel arguments. Triton reserves the field names `value`,
+`values` and `type`.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 # How a vector is coded.
 EXACT, UNIFORM, FP8, AFFINE = range(4)
-# Columns of `State.counters`.
-LENGTH, FLOOR, OLDEST = range(3)
-# Rows of `State.frame`. The first three are measured, the others are constants.
+# Rows of `Storage.quant_stats`. The first three are measured, the others are constants.
 MEAN, GAIN, QUERY_POWER, SIGN, PARTNER, KEEPS_MEAN = range(6)
 
 # A chunk of up to this many tokens is a decode step: one program can take all of a head's.
 FEW = 16
+MAX_DIM = 512
 NO_LIMIT = 2**31 - 1
-# With fewer keys than this a spread is noise, and the frame stays neutral.
+# With fewer keys than this a spread is noise, and the statistics stay neutral.
 MIN_CALIBRATION = 8
 # A fast rotary channel's mean fits the n keys measured and none of those to come. Supposing this many more,
 # the best single value for all of them is n / (n + HORIZON) of it.
@@ -44,81 +50,130 @@ class Coding(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """All that is fixed about a layer once its first tensors are seen. Kernels compile per spec."""
+    """How to read a `Storage`. Kernels compile per spec."""
 
     k: Coding
     v: Coding
     heads: int
-    sinks: int  # the first tokens, which are also kept exact
+    sinks: int  # the first tokens, which are also kept as residual ones
     recent: int  # the newest tokens, likewise
-    calibrated: bool
-    window: int  # 0 for none
-    pinned: int  # the first tokens, which stay visible outside the window
-    token_major: bool
-    page: int = 0  # slots in a page, for a state with `Paging`
+    calibrated: bool  # whether there are quantization statistics
+    window: int = 0  # 0 for none
+    pinned: int = 0  # the first tokens, which stay visible outside the window
+    token_major: bool = False
+    # Whether the caller gives the statistics, as it must if sequences share them. If not, `store` measures them.
+    fixed_stats: bool = False
 
 
 class Side(NamedTuple):
-    """The keys, or the values. Each tensor is [batch, heads, slots, width]."""
+    """The keys, or the values.
+
+    The first three are [pages, heads, page_size, width], or have a head axis of 1 if a page holds one head. With a
+    block table they may have any strides, and `page_size` is a power of two from 16. Without one they are dense, with
+    slots before heads if the spec is `token_major`.
+    """
 
     codes: Tensor
     scales: Tensor | None
     zeros: Tensor | None
-    exact: Tensor | None  # sinks + recent slots
+    residual: Tensor | None  # dense [any, heads, sinks + recent, dim]: the sinks, then a ring
 
 
-class Paging(NamedTuple):
-    """The codes, scales and zeros are then a pool's: one row of `slots` slots, which all rows share."""
-
-    table: Tensor  # int32 [batch, 1 + capacity / page]: the length that a row may reach, and then its pages
-    capacity: int
-    slots: int
-
-
-class State(NamedTuple):
+class Storage(NamedTuple):
+    spec: Spec
     k: Side
     v: Side
-    # int32 [batch, heads, 3]. Each head has its own copy, so that one program both reads and advances it.
-    # A step changes only LENGTH; the two marks record what a crop cannot bring back.
-    counters: Tensor
-    frame: Tensor | None  # fp32 [batch, heads, 6, widest dim]
-    paging: Paging | None = None
+    quant_stats: Tensor | None  # dense fp32 [any, heads, 6, widest dim]
 
-    @property
-    def capacity(self) -> int:
-        return self.k.codes.shape[2] if self.paging is None else self.paging.capacity
 
-    @property
-    def lengths(self) -> Tensor:
-        """[batch, 1], to broadcast against slots or tokens."""
-        return self.counters[:, :1, LENGTH]
+class Sequences(NamedTuple):
+    """All tensors are int32, on the device. Their head axes may be broadcast, with `expand`."""
+
+    lengths: Tensor  # [sequences, heads] tokens stored
+    # [sequences, heads, pages]: slot j is in page table[..., j // page_size]. Without it, sequence i has page i.
+    table: Tensor | None = None
+    # [sequences, heads]. Tokens after the sinks and before this position have no residual copy, as after a crop.
+    quantized_end: Tensor | None = None
+    residual_index: Tensor | None = None  # [sequences]; without it, sequence i has entry i
+    stats_index: Tensor | None = None  # likewise
+    limits: Tensor | None = None  # [sequences, heads]: a write that would take a length past this is dropped
+    advances: bool = False  # whether a write adds to `lengths`, which then must not be broadcast
+    even_heads: bool = False  # a promise that a sequence's heads have the same lengths and ends, which saves work
+
+
+class Ragged(NamedTuple):
+    """Where each sequence's tokens lie in a flat batch."""
+
+    starts: Tensor  # int32 [sequences]
+    counts: Tensor  # likewise
+    most: int  # no count is larger
+    # The leading sequences that bring at most FEW tokens each: how many, their tokens, and their largest count. Any
+    # order gives the same results, but only these take the decode kernels when others bring more.
+    steps: tuple[int, int, int] = (0, 0, 0)
+
+    @classmethod
+    def of(cls, counts: Sequence[int], device: torch.device | str) -> Self:
+        """For tokens that lie end to end."""
+        leading = list(takewhile(lambda count: count <= FEW, counts))
+        table = torch.tensor([list(accumulate(counts, initial=0))[:-1], counts], dtype=torch.int32, device=device)
+        return cls(table[0], table[1], max(counts), (len(leading), sum(leading), max(leading, default=0)))
 
 
 class Chunk(NamedTuple):
-    """The tensors of one call, [batch, heads, tokens, dim], with each row's real tokens first."""
+    """The tensors of one call, [sequences, heads, tokens, dim], with each sequence's real tokens first."""
 
     q: Tensor | None
     k: Tensor | None
     v: Tensor | None
-    counts: Tensor | None  # [batch] real tokens; None when all are real
+    counts: Tensor | None = None  # [sequences] real tokens; None when all are real
+    ragged: Ragged | None = None  # with it, the tensors and the results are one row that holds every sequence
+
+    @classmethod
+    def flat(cls, q: Tensor | None, k: Tensor | None, v: Tensor | None, ragged: Ragged) -> Self:
+        """From [tokens, heads, dim], with no copy."""
+        q, k, v = (None if x is None else x.transpose(0, 1)[None] for x in (q, k, v))
+        return cls(q, k, v, ragged.counts, ragged)
+
+    @property
+    def tokens(self) -> int:
+        """The most that a sequence brings."""
+        if self.ragged is not None:
+            return self.ragged.most
+        return (self.q if self.k is None else self.k).shape[2]  # type: ignore[union-attr]
 
 
 class Bounds(NamedTuple):
-    """What the host knows of the rows' lengths before a call, without asking the device."""
+    """What the host knows of the lengths before a call, without asking the device."""
 
-    shortest: int  # no row is shorter
-    longest: int  # no row is longer
-    limit: int  # a write that would take a row past this is dropped
+    shortest: int = 0  # none is shorter
+    longest: int = NO_LIMIT  # none is longer
+    limit: int = NO_LIMIT  # a write that would take a length past this is dropped
 
 
 class Softmax(NamedTuple):
     scale: float
-    softcap: float | None
-    sink_logits: Tensor | None  # [query heads]
+    softcap: float | None = None
+    sink_logits: Tensor | None = None  # [query heads]
+    returns_lse: bool = True  # without it, SDPA may serve a call
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys: its normalized output, and the log of its total weight."""
+    """Attention over some of the keys: its normalized output, and the natural log of its total weight."""
 
     out: Tensor
     lse: Tensor
+
+
+class Attended(NamedTuple):
+    """Both are laid out as the queries are. Padding, and a query that sees no key, have zeros in `out`."""
+
+    out: Tensor  # [sequences, query heads, tokens, value dim]
+    lse: Tensor | None  # fp32 [sequences, query heads, tokens], sink logits included
+
+
+class QueryRing(NamedTuple):
+    """The newest queries of each sequence. That of position p is in slot p mod the ring's size."""
+
+    vectors: Tensor  # [sequences, query heads, ring, dim]
+    ends: Tensor  # int32 [sequences, ring]: each query's position plus 1, or 0 for none
+    evicted: Tensor  # int32 [sequences, heads]: what a position is ahead of its slot

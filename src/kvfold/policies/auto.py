@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from ..errors import CacheError, require_int
-from ..formats.rotary import apply_rope
-from .policy import MOST_SPARE, Policy
+from ..errors import CacheError
+from .policy import Policy
 from .tokens import Tokens
 
 # In tokens: how far ahead attention is forecast, the age from which a token is far, and how long a score lasts.
@@ -29,20 +28,20 @@ class Auto(Policy):
     interval: int = 0
     rarity: float = 1.0
     queries = 8
-    _NEEDS_QUERIES, _KEEPS_SCORES = False, True
+    needs_queries, keeps_scores = False, True
 
     def __post_init__(self) -> None:
-        require_int("budget", self.budget, 1)
-        object.__setattr__(self, "interval", self.interval or min(max(self.budget // 16, 16), MOST_SPARE))
+        if self.interval == 0 and isinstance(self.budget, int):
+            object.__setattr__(self, "interval", min(max(self.budget // 16, 16), Policy.interval))
         super().__post_init__()
         if not isinstance(self.rarity, int | float) or not 0 <= self.rarity < 1e6:
             raise CacheError(f"rarity must be a number from 0, such as 1 or 3, not {self.rarity!r}.")
 
     @property
-    def _exact_recent(self) -> int:
+    def exact_recent(self) -> int:
         return min(self.recent, max(self.budget // 32, 16))
 
-    def _drawn_ages(self, counts: Tensor, tokens: int) -> Tensor | None:
+    def draw_queries(self, counts: Tensor, tokens: int) -> Tensor | None:
         if (drawn := min(DRAWN, tokens - self.queries)) <= 0:
             return None
         # Side by side at first, and then ever further apart.
@@ -65,22 +64,21 @@ class Auto(Policy):
         score = wanted + self.rarity * far * share * torch.where(is_open, rarity, -1e30).softmax(2)
 
         # A few decode steps are a small sample, so they move a score only part of the way.
-        assert tokens._earlier is not None
+        assert tokens.earlier_scores is not None
         weight = (-(tokens.counts - self.budget).clamp(min=0) / MEMORY).exp()
-        return torch.where(tokens._earlier.isnan(), score, score.lerp(tokens._earlier, weight))
+        return torch.where(tokens.earlier_scores.isnan(), score, score.lerp(tokens.earlier_scores, weight))
 
 
 def _forecast(tokens: Tokens) -> Tensor | None:
     """The root mean square of the weights, had the same queries come during the next `HORIZON` tokens."""
-    if tokens._queries is None:
+    if (queries := tokens.queries) is None:
         return None
-    vectors, ages, _ = tokens._queries
-    if tokens.rotary is None:
-        return tokens._received(vectors, tokens.counts[:, 0] - ages, merged=1, power=2).sqrt()
-    # Spread evenly, and unrelated to how old a query is.
-    ahead = 1 + ages * 37 % HORIZON
-    turned = apply_rope(vectors, (ages + ahead)[:, None], tokens.rotary)
-    return tokens._received(turned, tokens.counts[:, 0], merged=1, power=2).sqrt()
+    if tokens.rotary is not None:
+        # Spread evenly, and unrelated to how old a query is. From there, each sees every token.
+        ahead = 1 + queries.ages * 37 % HORIZON
+        vectors = tokens.rotary.apply(queries.vectors, (queries.ages + ahead)[:, None])
+        queries = queries._replace(vectors=vectors, ages=queries.ages.clamp(max=0))
+    return tokens.attention(power=2, queries=queries).sqrt()
 
 
 def _smooth(x: Tensor, width: int) -> Tensor:

@@ -33,6 +33,8 @@ class Policy(ABC):
             require_int(name, getattr(self, name), least)
         if self.interval > MOST_SPARE:
             raise CacheError(f"interval must be at most {MOST_SPARE}, not {self.interval}.")
+        if not 0 <= self.exact_recent <= self.recent:
+            raise CacheError(f"exact_recent must be from 0 to recent={self.recent}, not {self.exact_recent}.")
         if self.budget < self.sinks + self.recent:
             raise CacheError(
                 f"A budget of {self.budget} cannot hold the {self.sinks} first and {self.recent} newest tokens, "
@@ -49,27 +51,26 @@ class Policy(ABC):
         return 0
 
     @property
-    def _run_start(self) -> int:
-        """After an eviction, the slot from which a row's tokens are one unbroken run."""
-        return self.budget - self.recent
-
-    @property
-    def _exact_recent(self) -> int:
-        """The most recent tokens that a format may keep exact."""
+    def exact_recent(self) -> int:
+        """The most recent tokens that a format may keep exact, up to `recent`. A subclass may just set it."""
         return self.recent
 
     @property
     def renumbers(self) -> bool:
+        """Whether each eviction moves the sinks' keys up to the other tokens, as `Streaming` can."""
         return False
 
-    def _drawn_ages(self, counts: "Tensor", tokens: int) -> "Tensor | None":
-        """[batch, n]: queries to score with beside those kept, from a write of [batch, 1] real tokens."""
+    def draw_queries(self, counts: "Tensor", tokens: int) -> "Tensor | None":
+        """[batch, n] ages of queries to score with beside those kept, from a write that ends with an eviction.
+
+        The write has `tokens` columns, of which [batch, 1] `counts` are real. Ages beyond those are left out.
+        """
         return None
 
     # Whether a policy that keeps queries cannot score without them.
-    _NEEDS_QUERIES: ClassVar[bool] = True
-    # Whether `Tokens._earlier` is recorded.
-    _KEEPS_SCORES: ClassVar[bool] = False
+    needs_queries: ClassVar[bool] = True
+    # Whether the layer records `Tokens.earlier_scores`, at 4 bytes a token.
+    keeps_scores: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -10,32 +9,35 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..formats import Rotary
+from ..ops import Backend
 
 # Cosines are summed as integers of this unit, since floating-point atomics would add in any order.
 _UNIT = 2.0**-24
 
 
 class Queries(NamedTuple):
-    vectors: Tensor  # [batch, query heads, count, dim]
+    vectors: Tensor  # [batch, query heads, count, dim], after RoPE
     ages: Tensor  # [batch, count]; -1 for none
-    scale: float
+    scale: float  # of the logits
 
 
 class Tokens:
     """All that one layer holds, in time order. Nothing is decoded or computed until it is asked for.
 
-    `positions` and `ages` are [batch, kv_heads, tokens]; a row's newest token has age 0. `real` is false, and
-    both are -1, at the end of a shorter row. `counts` is [batch, 1, 1].
+    `positions` and `ages` are [batch, kv_heads, tokens]; a sequence's newest token has age 0. `real` is false, and
+    both are -1, at the end of a shorter one. `real` and `counts` have a head axis of 1 while heads are equally long.
+
+    `layer_index` is the layer's place in its model, and `rotary` its RoPE, if known. `queries` are those kept and
+    drawn, if any. With `Policy.keeps_scores`, `earlier_scores` are the last eviction's, and NaN for newer tokens.
     """
 
     def __init__(
-        self, backend: ModuleType, decode: Callable[[bool], Tensor], positions: Tensor,
-        queries: Queries | None, earlier: Tensor | None, rotary: Rotary | None,
+        self, backend: Backend, decode: Callable[[bool], Tensor], positions: Tensor, real: Tensor,
+        queries: Queries | None, earlier_scores: Tensor | None, rotary: Rotary | None, layer_index: int,
     ) -> None:  # fmt: skip
         self._backend, self._decode = backend, decode
-        self._queries, self._earlier, self.rotary = queries, earlier, rotary
-        self.positions, self.real = positions, positions[:, :1] >= 0
-        self.counts = self.real.sum(2, keepdim=True)
+        self.queries, self.earlier_scores, self.rotary, self.layer_index = queries, earlier_scores, rotary, layer_index
+        self.positions, self.real, self.counts = positions, real, real.sum(2, keepdim=True)
 
     @cached_property
     def keys(self) -> Tensor:
@@ -53,7 +55,7 @@ class Tokens:
     @cached_property
     def alignment(self) -> Tensor:
         """The sum of each key's cosines with all of its head's keys, itself included."""
-        return self._backend.alignment(self.keys, self._inverse)  # type: ignore[no-any-return]
+        return self._backend.alignment(self.keys, self._inverse)
 
     def similarity(self, forgive: float) -> Tensor:
         """The sum of each key's cosines with the others.
@@ -65,25 +67,21 @@ class Tokens:
         forgiven = torch.zeros_like(steps).scatter_add_(2, partners.long(), steps) * _UNIT
         return self.alignment - (self._inverse > 0).float() - forgiven
 
-    def attention(self, skip: int = 0, strongest: bool = False) -> Tensor:
-        """The mean weight that each token gets from the kept queries, in a causal softmax.
+    def attention(
+        self, skip: int = 0, strongest: bool = False, *, power: int = 1, queries: Queries | None = None
+    ) -> Tensor:
+        """The mean weight that each token gets from the queries, in a softmax over the tokens up to each one's age.
 
-        The newest `skip` tokens take no part. With `strongest`, a KV head's query heads act as one that has
-        their largest logit.
+        The newest `skip` tokens take no part. With `strongest`, a KV head's query heads act as one that has their
+        largest logit. Weights are raised to `power` before the mean. `queries` replace those that the layer kept.
         """
-        if self._queries is None:
+        if (queries := queries or self.queries) is None:
             raise CacheError("This policy's score needs queries. Set `queries` on its class to how many to keep.")
-        vectors, ages, _ = self._queries
-        reach = self.counts[:, 0] - ages.clamp(min=skip)
-        return self._received(vectors, reach, vectors.shape[1] // self.keys.shape[1] if strongest else 1, 1)
-
-    def _received(self, vectors: Tensor, reach: Tensor, merged: int, power: int) -> Tensor:
-        assert self._queries is not None
-        exists, group = self._queries.ages >= 0, vectors.shape[1] // self.keys.shape[1]
-        total: Tensor = self._backend.received(
-            vectors, self.keys, torch.where(exists, reach, 0), self._queries.scale, merged, power
-        )
-        return total / (exists.sum(1).clamp(min=1) * (group // merged))[:, None, None]
+        vectors, ages, scale = queries
+        exists, group = ages[:, None] >= 0, vectors.shape[1] // self.keys.shape[1]
+        reach = torch.where(exists, self.counts - ages[:, None].clamp(min=skip), 0)
+        total = self._backend.received(vectors, self.keys, reach, scale, group if strongest else 1, power)
+        return total / (exists.sum(2, keepdim=True).clamp(min=1) * (1 if strongest else group))
 
     @cached_property
     def _inverse(self) -> Tensor:

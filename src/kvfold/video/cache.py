@@ -1,24 +1,29 @@
 """The video layers of one model, changed together."""
 
+import torch
+
 from ..cache import LayerList
 from ..io.files import File, write
+from ..layer import changing
 from .layer import ChunkLayer
+from .saving import snapshot
 
 
 class ChunkCache(LayerList[ChunkLayer]):
     """A list of `ChunkLayer`s. A refusal by any layer leaves all of them as they were."""
 
-    _kind = ChunkLayer
+    layer_type = ChunkLayer
 
     def finish(self, chunk: int) -> None:
         """The chunk becomes clean, in every layer or in none."""
+        if torch.compiler.is_compiling():  # a graph would freeze the host's counts
+            return torch.compiler.disable(self.finish)(chunk)  # type: ignore[no-any-return]
         for layer in self:
-            layer._timeline.index_to_finish(chunk)
-        for layer in self:
-            layer.finish(chunk)
+            layer._require_finishable(chunk)
+        with changing(*(layer._mark for layer in self)):
+            for layer in self:
+                layer._finish()
 
     def save(self, path: File) -> None:
         """Write the cache to a file, atomically, active chunks included. `kvfold.load(path)` opens it."""
-        from .saving import snapshot
-
         write(path, snapshot(self))

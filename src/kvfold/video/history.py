@@ -4,22 +4,48 @@ import torch
 from torch import Tensor
 
 from ..errors import CacheError
-from ..layer import KVLayer
-from ..ops.state import LENGTH
-from ..policies.tokens import Queries, Tokens
+from ..eviction import Evictor
+from ..formats import Format
+from ..layer import Commit, KVLayer, buffers
+from ..layer.conversion import become
+from ..layouts import Layout
+from ..ops.addresses import lengths_of
+from ..policies import Queries, Tokens
+from .policies import Ranking
 
 
 class History(KVLayer):
-    """A `KVLayer` whose rows are all of one length, which the host knows."""
+    """A `KVLayer` whose sequences are all of one length, which the host knows.
+
+    Its `compressor` is the evictor of any other layer, but it runs when a new chunk needs room, not after a write.
+    """
+
+    def __init__(self, format: Format, layout: Layout, ranking: Ranking | None, backend: str | None) -> None:
+        super().__init__(format, layout, backend=backend)
+        self.compressor: Evictor | None = None
+        if ranking is not None:
+            self.compressor = Evictor(ranking, slots := layout.slots_for(1), None, self.store.tensors)
+            # `nbytes` promises 4 bytes a slot for positions, and the evictor's two counters are among those.
+            self.compressor.most_scored = max(slots - 2, ranking.budget)
+
+    def allocate_compressor(self) -> None:
+        spec = self.store.require_spec("This")
+        if self.compressor is not None and (missing := self.compressor.missing(*spec[:3], self.capacity, None)):
+            self.store.install(spec, self.store.tensors | buffers.allocate(missing, spec))
+
+    def reset(self) -> None:
+        super().reset()
+        if self.compressor is not None:
+            self.compressor.reset()
 
     def slots(self, count: int) -> tuple[Tensor, Tensor]:
         """Views of an exact layer's first slots."""
-        state = self._state
-        return state.k.codes[:, :, :count], state.v.codes[:, :, :count]
+        storage = self.store.view()[0]
+        return storage.k.codes[:, :, :count], storage.v.codes[:, :, :count]
 
     def overwrite(self, position: int, k: Tensor, v: Tensor) -> None:
         """Replace held tokens of an exact layer. They may straddle the end of the sinks, and that of the ring."""
-        pinned, capacity, done = self._shape.pinned, self.capacity, 0
+        pinned, capacity, done = self.layout.geometry.pinned, self.capacity, 0
         while done < k.shape[2]:
             slot = position + done
             if slot >= capacity:
@@ -31,46 +57,49 @@ class History(KVLayer):
 
     def numbering(self, count: int, gap: int) -> Tensor:
         """The int32 positions of the first `count` tokens held, when `gap` tokens after the sinks are gone."""
-        positions = torch.arange(count, dtype=torch.int32, device=self._require_held("read").device)
+        spec = self.store.require_spec("read")
+        positions = torch.arange(count, dtype=torch.int32, device=spec.device)
         if gap:
-            positions[self._shape.pinned :].add_(gap)
-        return positions
+            positions[spec.kv.pinned :].add_(gap)
+        return positions.expand(spec.batch, 1, -1)
 
     def decode(self, count: int, gap: int, spare: int) -> tuple[Tensor, Tensor]:
         """Copies of those tokens, and then `spare` slots to fill."""
-        (spec, batch, dtype, _), positions = self._require_held("read"), self.numbering(count + spare, gap)
-        positions[count:].fill_(-1)
-        return self._ops.unpack(self._state, spec, positions.expand(batch, -1), dtype)  # type: ignore[no-any-return]
+        positions = torch.nn.functional.pad(self.numbering(count, gap), (0, spare), value=-1)
+        return self.operations.unpack(*self.store.view(), positions, self.store.require_spec("read").dtype)
 
-    def candidates(self, positions: Tensor, q: Tensor, scale: float) -> Tokens:
+    def candidates(self, count: int, q: Tensor, scale: float) -> Tokens:
         """The first tokens, as a policy sees them, with queries that see them all."""
-        (spec, batch, dtype, _), count = self._require_held("read"), positions.shape[2]
+        assert self.compressor is not None
+        spec = self.store.require_spec("read")
+        queries = Queries(q, q.new_zeros((spec.batch, q.shape[2]), dtype=torch.int32), scale)
+        tokens = self.compressor.candidates(self.operations, self.store.view(), spec.dtype, count, queries, 0)
+        if self.format.name == "exact":
+            tokens.keys = self.slots(count)[0]  # spares a copy
+        return tokens
 
-        def side(is_key: bool) -> Tensor:
-            if self.format.name == "exact":
-                return self.slots(count)[0 if is_key else 1]
-            index = self.numbering(count, 0).expand(batch, -1)
-            return self._ops.unpack_side(self._state, spec, index, dtype, is_key)  # type: ignore[no-any-return]
+    def plan_compression(self, clean: int, q: Tensor, scale: float, drop: int) -> Commit:
+        """Choose `drop` of the first `clean` tokens to evict."""
+        evictor, store, view = self.compressor, self.store, self.store.view()
+        assert evictor is not None
+        budget = store.longest - drop
+        survivors = evictor.select(self.candidates(clean, q, scale), lengths_of(view[1]), budget, store.longest - clean)
 
-        queries = Queries(q, positions.new_zeros(batch, q.shape[2]), scale)
-        return Tokens(self._ops, side, positions, queries, None, None)
+        def commit() -> None:
+            evictor.move(self.operations, view, view, survivors)
+            store.limit_to(budget)
 
-    def keep(self, picks: Tensor) -> None:
-        """Leave only the [batch, heads, count] rising slots, moved to the front."""
-        state, count = self._state, picks.shape[2]
-        self._ops.compact(state, state, self._require_held("keep").spec, picks)
-        state.counters[:, :, LENGTH] = count
-        self._range[:] = count, count
+        return commit
 
     def adopt(self, saved: KVLayer, length: int) -> None:
-        """Take the tensors of a loaded layer, whose rows must have this length and never have been cropped."""
+        """Take the tensors of a loaded layer, whose sequences must have this length and never have been cropped."""
         if type(saved) is not KVLayer or (saved.format, saved.layout, saved.policy) != (self.format, self.layout, None):
             raise ValueError("its history does not match its chunks")
-        counters = torch.zeros(3) if saved._held is None else saved._state.counters
+        counters = saved.store.tensors.get("counters", torch.zeros(3))
         if (counters != counters.new_tensor([length, 0, 0])).any():
             raise ValueError("its counters do not match its chunks")
-        self._become(saved)  # type: ignore[arg-type]
+        become(self, saved)
 
-    def _require_convertible(self) -> None:
+    def require_convertible(self, format: object) -> None:
         """`kvfold.convert` finds this layer inside its `ChunkLayer`, which would go on reading it as it was."""
         raise CacheError("A video cache cannot be converted. Make its ChunkLayers with the format that you want.")

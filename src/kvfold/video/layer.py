@@ -10,8 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from .. import ops
 from ..errors import CacheError, require_int
 from ..formats import Format
-from ..layer import checks
-from ..layer.storage import Held
+from ..layer import LayerSpec, changing, checks
 from ..ops.gradients import tracked
 from .policies import Compress, Roll, require_fit
 from .storage import ChunkStorage
@@ -46,8 +45,7 @@ class ChunkLayer(ChunkStorage):
         for name, size in (("chunk_tokens", chunk_tokens), ("max_chunks", max_chunks), ("max_active", max_active)):
             require_int(name, size, 1)
         require_fit(policy, chunk_tokens, max_chunks, max_active)
-        if token_axis not in (1, 2):
-            raise CacheError(f"token_axis must be 2 (heads first) or 1 (tokens first), not {token_axis!r}.")
+        checks.layer_settings(token_axis, None, None)
         timeline = Timeline(chunk_tokens, max_chunks, max_active, evicts=policy is not None)
         super().__init__(timeline, format.name if isinstance(format, Format) else format, policy, backend)
         self.token_axis = token_axis
@@ -82,19 +80,19 @@ class ChunkLayer(ChunkStorage):
         """
         if torch.compiler.is_compiling():  # a graph would freeze the host's counts
             return torch.compiler.disable(self.forward)(q, k, v, chunk, scale)  # type: ignore[no-any-return]
-        q, k, v, held = self._accept(q, k, v)
+        q, k, v, spec = self._accept(q, k, v)
         if k.shape[2] != self._timeline.chunk_tokens:
             raise CacheError(
                 f"A chunk has chunk_tokens={self._timeline.chunk_tokens} tokens, but chunk {chunk} has {k.shape[2]}. "
                 "Pad a short last chunk, and check the frame size and token_axis."
             )
-        return self._outward(self._run(held, q, k, v, chunk, scale))
+        return self._outward(self._run(spec, q, k, v, chunk, scale))
 
     def prefix(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         """Attend a given video of whole chunks, which are numbered from 0 and are clean at once."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.prefix)(q, k, v, scale)  # type: ignore[no-any-return]
-        q, k, v, held = self._accept(q, k, v)
+        q, k, v, spec = self._accept(q, k, v)
         size, line = self._timeline.chunk_tokens, self._timeline
         if line.ids:
             raise CacheError(f"A prefix comes first, and chunk {line.ids[-1]} is written already. Call reset().")
@@ -107,7 +105,7 @@ class ChunkLayer(ChunkStorage):
         out = q.new_empty(*q.shape[:3], v.shape[3])
         for chunk in range(k.shape[2] // size):
             span = slice(chunk * size, (chunk + 1) * size)
-            out[:, :, span] = self._run(held, q[:, :, span], k[:, :, span], v[:, :, span], chunk, scale)
+            out[:, :, span] = self._run(spec, q[:, :, span], k[:, :, span], v[:, :, span], chunk, scale)
             self.finish(chunk)
         return self._outward(out)
 
@@ -115,17 +113,16 @@ class ChunkLayer(ChunkStorage):
         """The oldest active chunk becomes clean, with the keys and values of its last write."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.finish)(chunk)  # type: ignore[no-any-return]
-        index = self._timeline.index_to_finish(chunk)
-        _require_eager(self._held.device)
-        if self._is_packed:
-            self._history.append(*self._active_slots(index))
-        self._timeline.clean += 1
+        self._require_finishable(chunk)
+        with changing(self._mark):
+            self._finish()
 
     def read(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of all keys and values held, clean and active, in time order; and their positions.
 
         `positions` is [batch, kv_heads, held], and counts the video's tokens from 0.
         """
+        self._mark.require_clear()
         if not self._timeline.ids:
             return torch.empty(0, 0, 0, 0), torch.empty(0, 0, 0, 0), torch.empty(0, 0, 0, dtype=torch.int64)
         positions = self._positions()
@@ -135,40 +132,54 @@ class ChunkLayer(ChunkStorage):
 
     def range_of(self, chunk: int) -> tuple[Tensor, Tensor]:
         """Where the chunk starts and ends in `read()`. Both are [batch, kv_heads], since each head keeps its own."""
+        self._mark.require_clear()
         first = self._timeline.index_of(chunk) * self._timeline.chunk_tokens
         positions = self._positions()
         return (positions < first).sum(2), (positions < first + self._timeline.chunk_tokens).sum(2)
 
     def reset(self) -> None:
         """Forget the video, and keep the memory for the next."""
-        self._history.reset()
-        self._timeline.ids, self._timeline.clean = [], 0
+        with changing(self._mark, from_scratch=True):
+            self._history.reset()
+            self._timeline.ids, self._timeline.clean = [], 0
 
     def fork(self) -> Self:
         """An independent copy."""
         return copy.deepcopy(self)
 
-    def _accept(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Held]:
-        q, k, v = (checks.heads_first(name, x, self.token_axis) for name, x in (("q", q), ("k", k), ("v", v)))
-        checks.keys_and_values(k, v)
-        _require_eager(k.device)
-        held = self._history._fit(k.shape[0], k.shape[1], k.shape[3], v.shape[3], k)
-        # The history cannot judge alone: a packed one is empty while the first chunk is active.
-        if self._timeline.ids and held != self._held:
-            raise CacheError(checks.mismatch(self._held, held))
-        checks.queries(q, held, k.shape[2])
-        return q, k, v, held
+    def _require_finishable(self, chunk: int) -> None:
+        self._mark.require_clear()
+        self._timeline.index_to_finish(chunk)
+        _require_eager(self._spec.device)
 
-    def _run(self, held: Held, q: Tensor, k: Tensor, v: Tensor, chunk: int, scale: float | None) -> Tensor:
+    def _finish(self) -> None:
+        if self._is_packed:
+            self._history.append(*self._active_slots(self._timeline.clean))
+        self._timeline.clean += 1
+
+    def _accept(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, LayerSpec]:
+        self._mark.require_clear()
+        q, (k, v) = checks.heads_first("q", q, self.token_axis), checks.keys_and_values(k, v, self.token_axis)
+        _require_eager(k.device)
+        spec = self._history.store.fit(k.shape[0], k.shape[1], k.shape[3], v.shape[3], k)
+        # The history cannot judge alone: a packed one is empty while the first chunk is active.
+        if self._timeline.ids and spec != self._spec:
+            raise CacheError(checks.mismatch(self._spec, spec))
+        self._history.kind.require_queries(q, spec, k.shape[2])
+        return q, k, v, spec
+
+    def _run(self, spec: LayerSpec, q: Tensor, k: Tensor, v: Tensor, chunk: int, scale: float | None) -> Tensor:
         line, scale = self._timeline, checks.softmax(q, scale, None, None).scale
         index = line.index_to_write(chunk)
-        with ops.running_on(held.device):
+        with ops.running_on(spec.device):
             is_new = index == len(line.ids)
-            if is_new:
-                self._make_room(held, q.detach(), scale)
-            self._write(index, k.detach(), v.detach(), is_new)
-            if is_new:
-                line.admit(chunk)
+            compress = self._plan_room(spec, q.detach(), scale) if is_new else None
+            with changing(self._mark):
+                if compress is not None:
+                    compress()
+                self._write(index, k.detach(), v.detach(), is_new)
+                if is_new:
+                    line.admit(chunk)
             keys, values = self._visible(index, q, k, v)
             # With no mask, a group's heads are just more queries, and every fused kernel takes that form.
             out = sdpa(q.reshape(*k.shape[:2], -1, q.shape[3]), keys, values, scale=scale)
@@ -193,3 +204,15 @@ class ChunkLayer(ChunkStorage):
 def _require_eager(device: torch.device) -> None:
     if ops.is_recording(device):
         raise CacheError("A ChunkLayer counts chunks on the host, so it cannot be captured. Call it eagerly.")
+
+
+def compress_now(layer: ChunkLayer, q: Tensor) -> Tensor:
+    """For timing: only the compression that a new chunk's queries would cause, after which the layer is unusable.
+
+    Returns the positions of the slots.
+    """
+    commit = layer._plan_room(layer._spec, q, q.shape[3] ** -0.5)
+    assert commit is not None
+    layer._mark.depth += 1
+    commit()
+    return layer._positions()

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d
 
 from ..errors import CacheError, require_int
-from ..eviction.selection import select
-from ..policies import Tokens
+from ..policies import Policy, Tokens
 
 _UNITS = ("token", "frame", "chunk")
 # Of x, which runs from 0 at the oldest clean token to 1 at the newest.
@@ -72,12 +71,20 @@ class Compress:
         x = torch.linspace(0, 1, count, dtype=scores.dtype, device=scores.device)
         return (scores - scores.amin(2, keepdim=True)) * _AGE_WEIGHTS[self.age](x)
 
-    def _survivors(self, tokens: Tokens, chunk_tokens: int) -> Tensor:
-        """[batch, heads, tokens - chunk_tokens] rising indices."""
-        run = {"token": 1, "frame": self.frame_tokens or 1, "chunk": chunk_tokens}[self.by]
-        scores = self._score(tokens).unflatten(2, (-1, run)).mean(3)
-        runs = select(scores, tokens.counts[:, 0, 0] // run, scores.shape[2] - chunk_tokens // run, sinks=0, recent=0)
-        return (runs[..., None] * run + torch.arange(run, device=runs.device)).flatten(2)
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking(Policy):
+    """`Compress` as the evictor takes it. The tokens of a frame or chunk share its mean score, and so its fate."""
+
+    settings: Compress
+    chunk_tokens: int
+    sinks: int = 0
+    recent: int = 0
+
+    def score(self, tokens: Tokens) -> Tensor:
+        run = {"token": 1, "frame": self.settings.frame_tokens or 1, "chunk": self.chunk_tokens}[self.settings.by]
+        runs = self.settings._score(tokens).unflatten(2, (-1, run))
+        return runs.mean(3, keepdim=True).expand_as(runs).flatten(2)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A video cache in a saved file: its histories as ordinary layers, and the rest beside them. See `docs/video.md`."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 import torch
@@ -9,17 +10,17 @@ from ..cache import restore_layer
 from ..errors import require_int
 from ..io.files import Saved
 from ..layer import saving
-from .cache import ChunkCache
 from .layer import ChunkLayer
 from .policies import Compress, Roll
 
 _POLICIES = {"compress": Compress, "roll": Roll}
 
 
-def snapshot(layers: ChunkCache) -> Saved:
+def snapshot(layers: Iterable[ChunkLayer]) -> Saved:
     description, tensors = saving.snapshot([layer._history for layer in layers])
     description["video"] = []
     for index, layer in enumerate(layers):
+        layer._mark.require_clear()
         line, kind = layer._timeline, "roll" if isinstance(layer.policy, Roll) else "compress"
         policy = layer.policy and {"kind": kind, "settings": asdict(layer.policy)}
         description["video"].append(
@@ -30,12 +31,12 @@ def snapshot(layers: ChunkCache) -> Saved:
     return Saved(description, tensors)
 
 
-def restore(saved: Saved, device: torch.device | str, backend: str | None) -> ChunkCache:
+def restore(saved: Saved, device: torch.device | str, backend: str | None) -> list[ChunkLayer]:
     """Call it within `files.reading`, which turns what a damaged file raises into a `CacheError`."""
     count = len(saved.description["video"])
     if count != len(saved.description["layers"]):
         raise ValueError("its two lists of layers differ in length")
-    return ChunkCache([_restore_layer(saved, index, device, backend) for index in range(count)])
+    return [_restore_layer(saved, index, device, backend) for index in range(count)]
 
 
 def _live_views(layer: ChunkLayer) -> dict[str, Tensor]:
@@ -45,7 +46,7 @@ def _live_views(layer: ChunkLayer) -> dict[str, Tensor]:
         for order, index in enumerate(range(line.clean, len(line.ids))):
             views[f"active.{order}.keys"], views[f"active.{order}.values"] = layer._active_slots(index)
     if isinstance(layer.policy, Compress) and line.ids:
-        views["positions"] = layer.get_buffer("positions")[:, :, : line.held(len(line.ids))]
+        views["positions"] = layer._positions().int()
     return views
 
 
@@ -64,16 +65,21 @@ def _restore_layer(saved: Saved, index: int, device: torch.device | str, backend
         line.admit(chunk)
         line.clean = min(order + 1, entry["clean"])
 
-    if line.clean != entry["clean"] or (line.ids and stored._held is None):
+    if line.clean != entry["clean"] or (line.ids and stored.store.spec is None):
         raise ValueError("its counters do not match its chunks")
     layer._history.adopt(stored, line.held(line.clean if layer._is_packed else len(line.ids)) + layer._gap)
-    if stored._held is not None:
-        layer._allocate(stored._held)
+    if stored.store.spec is not None:
+        layer._allocate(stored.store.spec)
     views, tensors = _live_views(layer), saved.under(f"video.{index}.")
     if {name: (x.shape, x.dtype) for name, x in tensors.items()} != {n: (x.shape, x.dtype) for n, x in views.items()}:
         raise ValueError("its tensors do not match its description")
     if (positions := tensors.get("positions")) is not None:
         _verify_positions(positions, len(line.ids) * line.chunk_tokens, len(line.active) * line.chunk_tokens)
+        assert layer._history.compressor is not None
+        # The newest chunk is an unbroken run, since a compression comes before a write.
+        state, scored = layer._history.compressor.state, positions.shape[2] - line.chunk_tokens
+        state.evicted.fill_(line.dropped)
+        state.record(torch.full_like(state.scored, scored if line.dropped else 0), positions.to(device), None)
     for name, view in views.items():
         view.copy_(tensors[name])
     return layer

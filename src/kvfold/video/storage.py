@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Format
+from ..layer import Commit, LayerSpec, Mark
 from ..layer.buffers import Description
-from ..layer.storage import Held
 from ..layouts import Ring, Static
 from .history import History
-from .policies import Compress, Roll, sink_tokens
+from .policies import Compress, Ranking, Roll, sink_tokens
 from .timeline import Timeline
 
 
@@ -28,9 +28,13 @@ class ChunkStorage(nn.Module):
         super().__init__()
         capacity, sinks = timeline.chunk_tokens * timeline.max_chunks, sink_tokens(policy)
         layout = Ring(capacity - sinks, sinks, slack=0) if isinstance(policy, Roll) else Static(capacity)
+        ranking, size = None, timeline.chunk_tokens
+        if isinstance(policy, Compress):
+            ranking = Ranking(capacity - size, settings=policy, chunk_tokens=size)
         # Any clean token may be evicted, so the format can keep none exact.
-        self._history = History(Format(format, sinks=0, recent=0), layout, backend=backend)
+        self._history = History(Format(format, sinks=0, recent=0), layout, ranking, backend)
         self._timeline, self._policy, self._is_packed = timeline, policy, format != "exact"
+        self._mark = Mark()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -39,53 +43,45 @@ class ChunkStorage(nn.Module):
         return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()`, `.half()` and the like. The other tensors follow the history, and positions stay whole numbers."""
-        if self._history._apply(fn)._held is not None:
+        """`.to()`, `.half()` and the like. The active chunks follow the history."""
+        if self._history._apply(fn).store.spec is not None:
             with torch.inference_mode(False):
-                for name, (_, dtype) in self._describe(self._held).items():
-                    setattr(self, name, self.get_buffer(name).to(self._held.device, dtype))
+                for name, (_, dtype) in self._describe(self._spec).items():
+                    setattr(self, name, self.get_buffer(name).to(self._spec.device, dtype))
         return self
 
     @property
-    def _held(self) -> Held:
-        return self._history._require_held("This")
+    def _spec(self) -> LayerSpec:
+        return self._history.store.require_spec("This")
 
-    def _describe(self, held: Held) -> Description:
+    def _describe(self, spec: LayerSpec) -> Description:
         """The tensors beside the history's."""
-        line, heads = self._timeline, (held.batch, held.spec.heads)
+        line, heads = self._timeline, (spec.batch, spec.kv.heads)
         tensors: Description = {}
         if self._is_packed:
-            for name, coding in (("active_keys", held.spec.k), ("active_values", held.spec.v)):
-                tensors[name] = ((*heads, line.max_active * line.chunk_tokens, coding.dim), held.dtype)
-        if isinstance(self._policy, Compress):
-            tensors["positions"] = ((*heads, line.max_chunks * line.chunk_tokens), torch.int32)
+            for name, coding in (("active_keys", spec.kv.k), ("active_values", spec.kv.v)):
+                tensors[name] = ((*heads, line.max_active * line.chunk_tokens, coding.dim), spec.dtype)
         return tensors
 
-    def _allocate(self, held: Held) -> None:
+    def _allocate(self, spec: LayerSpec) -> None:
         """Tensors made in inference mode could not be written outside it."""
         with torch.inference_mode(False):
-            for name, (shape, dtype) in self._describe(held).items():
-                self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=held.device), persistent=False)
-        spec = held.spec
-        self._history.allocate(held.batch, spec.heads, spec.k.dim, spec.v.dim, dtype=held.dtype, device=held.device)
+            for name, (shape, dtype) in self._describe(spec).items():
+                self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=spec.device), persistent=False)
+        kv = spec.kv
+        self._history.allocate(spec.batch, kv.heads, kv.k.dim, kv.v.dim, dtype=spec.dtype, device=spec.device)
+        self._history.allocate_compressor()
 
-    def _make_room(self, held: Held, q: Tensor, scale: float) -> None:
+    def _plan_room(self, spec: LayerSpec, q: Tensor, scale: float) -> Commit | None:
         """For one more chunk. A ring needs nothing: what it has dropped is not read, and is overwritten later."""
-        line, size = self._timeline, self._timeline.chunk_tokens
-        if held != self._history._held:
-            self._allocate(held)
-        if not isinstance(self._policy, Compress):
-            return
-        positions, count, clean = self.get_buffer("positions"), line.held(len(line.ids)), line.held(line.clean)
-        if count == positions.shape[2]:
-            tokens = self._history.candidates(positions[:, :, :clean], self._policy._observers(q), scale)
-            survivors = self._policy._survivors(tokens, size)
-            active = torch.arange(clean, count, device=held.device).expand(*positions.shape[:2], -1)
-            picks, count = torch.cat([survivors, active], 2), count - size
-            self._history.keep(survivors if self._is_packed else picks)
-            positions[:, :, :count] = positions.gather(2, picks)
-        first = len(line.ids) * size
-        positions[:, :, count : count + size] = torch.arange(first, first + size, device=held.device)
+        line = self._timeline
+        if not line.ids and spec != self._history.store.spec:
+            self._allocate(spec)
+        if not isinstance(self._policy, Compress) or len(line.ids) < line.max_chunks:
+            return None
+        return self._history.plan_compression(
+            line.held(line.clean), self._policy._observers(q), scale, line.chunk_tokens
+        )
 
     def _write(self, index: int, k: Tensor, v: Tensor, is_new: bool) -> None:
         if self._is_packed:
@@ -118,7 +114,8 @@ class ChunkStorage(nn.Module):
         return self._timeline.dropped if isinstance(self._policy, Roll) else 0
 
     def _positions(self) -> Tensor:
-        held, count = self._held, self._timeline.held(len(self._timeline.ids))
-        if isinstance(self._policy, Compress):
-            return self.get_buffer("positions")[:, :, :count].long()
-        return self._history.numbering(count, self._gap).long().repeat(held.batch, held.spec.heads, 1)
+        history, count = self._history, self._timeline.held(len(self._timeline.ids))
+        positions = history.numbering(count, self._gap)
+        if history.compressor is not None:
+            positions = history.compressor.state.positions_at(positions)
+        return positions.long().expand(-1, self._spec.kv.heads, -1).contiguous()

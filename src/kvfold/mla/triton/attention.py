@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.triton.common import LOG2E, T, count_of
+from ...ops.triton.common import FUSED, LOG2E, T, count_of
 from ...ops.triton.plans import processors
 from ..record import Record, Selection
 from . import plans
@@ -46,7 +46,7 @@ def attend(
         mode = Mode(selection.is_sparse, selection.is_causal, page_size)
         attention_kernel[(programs, count)](
             q, pool, table, lengths, counts, parts, part_lse, tokens, heads, selection.capacity, selection.pool.slots,
-            first, total, scale, shape, mode, is_final, plan, num_warps=plan.warps, num_stages=plan.stages,
+            first, total, scale, shape, mode, is_final, plan, num_warps=plan.warps, num_stages=plan.stages, **FUSED,
         )  # fmt: skip
         first += count
     if not is_final:
@@ -79,11 +79,13 @@ def attention_kernel(
     q += query[:, None] * (SHAPE.latent + SHAPE.rope)
     out += part[:, None] * (SHAPE.latent + SHAPE.rope * SHAPE.planar)
     if PLAN.coded:
-        top, mass = attend_coded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
+        row_max, row_sum = attend_coded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
     else:
-        top, mass = attend_decoded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
+        row_max, row_sum = attend_decoded(
+            q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN
+        )
     if FINAL:
-        place, result = final_lse(query, tokens, heads, top, mass)
+        place, result = final_lse(query, tokens, heads, row_max, row_sum)
         tl.store(lse + place, result, exists)
     else:
-        tl.store(lse + part, top + tl.log2(mass), exists)
+        tl.store(lse + part, row_max + tl.log2(row_sum), exists)

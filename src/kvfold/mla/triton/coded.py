@@ -33,7 +33,7 @@ def attend_coded(
     sums: T = ()
     for _ in tl.static_range(2 * TILES):
         sums = sums + (tl.zeros((ROWS, WORDS), tl.float32),)
-    top, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     entries = look_up(table, stretch, stretch.start, MODE, BLOCK)
     for key in range(stretch.start, stretch.stop, BLOCK):
@@ -53,11 +53,11 @@ def attend_coded(
             widest = tl.maximum(widest, scales[tile])
         logits = masked(logits * scale, live, stretch, key, MODE)
 
-        # Any top serves a softmax. This one makes the scaled weights peak near PEAK, where fp16 suits them.
+        # Any row_max serves a softmax. This one makes the scaled weights peak near PEAK, where fp16 suits them.
         shift = (((widest * (1 / PEAK)).to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32)
-        new_top = tl.maximum(top, tl.max(logits + shift, 0))
-        weights, decay = tl.exp2(logits - new_top[None, :]), tl.exp2(top - new_top)
-        top, mass = new_top, mass * decay + tl.sum(weights, 0)
+        new_max = tl.maximum(row_max, tl.max(logits + shift, 0))
+        weights, decay = tl.exp2(logits - new_max[None, :]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 0)
         updated: T = ()
         for tile in tl.static_range(TILES):
             scaled = tl.trans((weights * scales[tile]).to(tl.float16))
@@ -66,11 +66,11 @@ def attend_coded(
                 updated = updated + (tl.dot(scaled, values, sums[2 * tile + plane] * decay[:, None]),)
         sums = updated
 
-    inverse = tl.where(mass == 0, 0.0, 1.0 / mass)[:, None]
+    inverse = tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None]
     for tile in tl.static_range(TILES):
         y = rounded(tl.interleave(sums[2 * tile], sums[2 * tile + 1]) * inverse, out.dtype.element_ty)
         tl.store(out + tile * SHAPE.tile + tl.arange(0, 2 * WORDS)[None, :], y, exists)
-    return top, mass
+    return row_max, row_sum
 
 
 @triton.jit

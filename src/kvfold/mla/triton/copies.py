@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.triton.common import T, padded
+from ...ops.triton.common import FUSED, T, padded
 from .. import record as names
 from ..record import Fields, Record
 from . import plans
@@ -21,7 +21,7 @@ def store(pool: Fields, record: Record, latent: Tensor, rope: Tensor, slots: Ten
     tokens, (block, warps) = len(latent), plans.plan_copy()
     store_kernel[(-(-tokens // block),)](
         target, latent, latent.stride(0), rope, rope.stride(0), None if slots is None else slots.contiguous(),
-        tokens, pool.slots, shape, power_of_two, block, num_warps=warps,
+        tokens, pool.slots, shape, power_of_two, block, num_warps=warps, **FUSED,
     )  # fmt: skip
 
 
@@ -30,7 +30,15 @@ def dequantize(pool: Fields, record: Record, slots: Tensor | None) -> Tensor:
     tokens, (block, warps) = pool.slots if slots is None else len(slots), plans.plan_copy()
     out = torch.empty(tokens, record.width, dtype=pool.rope.dtype, device=pool.rope.device)
     dequantize_kernel[(-(-tokens // block),)](
-        source, out, None if slots is None else slots.contiguous(), tokens, pool.slots, shape, block, num_warps=warps
+        source,
+        out,
+        None if slots is None else slots.contiguous(),
+        tokens,
+        pool.slots,
+        shape,
+        block,
+        num_warps=warps,
+        **FUSED,
     )
     return out
 

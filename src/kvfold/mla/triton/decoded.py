@@ -18,7 +18,7 @@ def attend_decoded(
     q: T, out: T, exists: T, pool: T, table: T, stretch: T, scale: T,
     SHAPE: tl.constexpr, MODE: tl.constexpr, PLAN: tl.constexpr,
 ) -> T:  # fmt: skip
-    """Stores the output, and returns the softmax's top and mass. Vectors are tuples of their tiles, then rope."""
+    """Stores the output, and returns the softmax's maximum and sum. Vectors are tuples of their tiles, then rope."""
     TILES: tl.constexpr = SHAPE.tiles
     BLOCK: tl.constexpr = PLAN.block
     ROWS: tl.constexpr = PLAN.rows
@@ -31,7 +31,7 @@ def attend_decoded(
     sums: T = ()
     for tile in tl.static_range(len(queries) if SHAPE.planar else TILES):
         sums = sums + (tl.zeros(queries[tile].shape, tl.float32),)
-    top, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     # Eight codes a thread become 16 bytes of shared memory, which are written without bank conflicts.
     narrow = tl.max_contiguous(tl.arange(0, padded(SHAPE.tile)), 8)[None, :]
@@ -61,18 +61,20 @@ def attend_decoded(
             if PLAN.warps > 4:  # noqa: SIM102
                 if key < 0:
                     logits *= scale
-        weights, decay, top, mass = weigh(masked(tl.trans(logits) * scale, live, stretch, key, MODE), top, mass)
+        weights, decay, row_max, row_sum = weigh(
+            masked(tl.trans(logits) * scale, live, stretch, key, MODE), row_max, row_sum
+        )
         weights = tl.trans(rounded(weights, dtype))
         updated: T = ()
         for tile in tl.static_range(len(sums)):
             updated = updated + (product(weights, keys[tile], sums[tile] * decay[:, None]),)
         sums = updated
 
-    inverse = tl.where(mass == 0, 0.0, 1.0 / mass)[:, None]
+    inverse = tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None]
     for tile in tl.static_range(len(sums)):
         x = rounded(sums[tile] * inverse, out.dtype.element_ty)
         if tile < TILES:
             tl.store(out + tile * SHAPE.tile + channels, x, within(exists, tile, channels, SHAPE))
         else:
             tl.store(out + SHAPE.latent + rotary, x, exists & (rotary < SHAPE.rope))
-    return top, mass
+    return row_max, row_sum

@@ -3,7 +3,10 @@
 from ..reference import alignment, attend_block, compact, last_similar, received, remember
 from .operations import step, store, unpack, unpack_side
 
+PREFERS_SDPA = True
+
 __all__ = [
+    "PREFERS_SDPA",
     "alignment",
     "attend_block",
     "compact",

@@ -1,17 +1,17 @@
-"""Vector <-> bytes, and the frame; see `ops.reference.codecs` and `ops.reference.frame`."""
+"""Vector <-> bytes, and the quantization statistics; see `codecs` and `stats` in `ops.reference`."""
 
 import math
 
 import numpy as np
 from numpy import float32 as f32
 
-from ..state import GAIN, INSETS, MEAN, SIGN
+from ..state import GAIN, INSETS, MAX_DIM, MEAN, SIGN
 from . import simd
-from .memory import E4M3, FP16, FP32, INT8, UINT4, UINT8, Layer, Vectors
+from .memory import E4M3, FP16, FP32, INT8, UINT4, UINT8, Layer, Vectors, indexed
 from .simd import bytes_, floats, fma, from_bits, inner, ints, save, splat, stack, to_bits
 
 TINY = f32(2.0**-126)
-WIDEST = 256
+WIDEST = MAX_DIM
 # Keys and values are read in turns, in bursts too short for the CPU to fetch ahead by itself.
 AHEAD = 4096
 
@@ -30,12 +30,12 @@ def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
         simd.prefetch(source + AHEAD)
         simd.prefetch(source + AHEAD + 64)
         if x.dim % 8:  # the last eight would reach past the vector
-            for at in range(0, 4 * WIDEST, 32):
+            for at in range(0, end, 32):
                 save(spare + at, splat(0.0))
             simd.copy(spare, source, x.size)
             source = spare
         if x.element >= UINT8:
-            pair = ints(x.scales)[index]
+            pair = ints(x.scales + index * x.scale_step)[0]
             scale, offset = splat(from_bits(pair << 16)), splat(from_bits(pair & -0x10000))
             if x.element == UINT8:
                 for at in range(0, x.dim, 8):
@@ -47,11 +47,12 @@ def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
                 for at in range(0, (x.dim + 3) // 4, 2):
                     save(row + 16 * at, fma(simd.load_uint2(source + at), scale, offset))
         elif x.element == INT8:
-            scale, zero = splat(floats(x.scales)[index]), splat(np.int8(bytes_(x.zeros)[index]))
+            scale = splat(floats(x.scales + index * x.scale_step)[0])
+            zero = splat(np.int8(bytes_(x.zeros + index * x.zero_step)[0]))
             for at in range(0, x.dim, 8):
                 save(row + 4 * at, simd.multiply(simd.subtract(simd.load_int8(source + at), zero), scale))
         elif x.element == E4M3:
-            scale = splat(floats(x.scales)[index])
+            scale = splat(floats(x.scales + index * x.scale_step)[0])
             for at in range(0, x.dim, 8):
                 save(row + 4 * at, simd.multiply(simd.load_fp8(source + at), scale))
         elif x.element == FP32:
@@ -70,9 +71,9 @@ def decode_one(x: Vectors, index: int, out: int) -> None:
 
 
 @inner
-def encode(x: Vectors, index: int, vector: int) -> None:
-    """Pack the fp32 vector. One that holds a NaN or an infinity gets a NaN scale."""
-    y, out = floats(vector), bytes_(x.codes + index * x.step)
+def encode(x: Vectors, vector: int) -> None:
+    """Pack the fp32 vector as the first of `x`. One that holds a NaN or an infinity gets a NaN scale."""
+    y, out = floats(vector), bytes_(x.codes)
     low, high, poison = y[0], y[0], f32(0)
     for i in range(x.dim):
         low, high, poison = min(low, y[i]), max(high, y[i]), poison + (y[i] - y[i])
@@ -82,7 +83,7 @@ def encode(x: Vectors, index: int, vector: int) -> None:
         scale = max(max(high, -low) / f32(448), TINY)
         for i in range(x.dim):
             out[i] = _fp8_bits(y[i] / scale)
-        floats(x.scales)[index] = scale + poison
+        floats(x.scales)[0] = scale + poison
     elif x.element == INT8:
         low, high = min(low, f32(0)), max(high, f32(0))
         scale = max((high - low) / f32(255), f32(2.0**-23))
@@ -90,7 +91,7 @@ def encode(x: Vectors, index: int, vector: int) -> None:
         zero = _round(f32(-128) - low if low + high > 1 else f32(127) - high, f32(-128), f32(127))
         for i in range(x.size):
             out[i] = np.int32(_round((y[i] if i < x.dim else f32(0)) * inverse + zero, f32(-128), f32(127)))
-        floats(x.scales)[index], bytes_(x.zeros)[index] = scale + poison, np.int32(zero)
+        floats(x.scales)[0], bytes_(x.zeros)[0] = scale + poison, np.int32(zero)
     else:
         bits = 8 >> (x.element - UINT8)
         top = f32((1 << bits) - 1)
@@ -101,7 +102,7 @@ def encode(x: Vectors, index: int, vector: int) -> None:
         for i in range(x.size * 8 // bits):
             code = _round(((y[i] if i < x.dim else f32(0)) - low) / scale, f32(0), top)
             out[i * bits >> 3] |= np.int32(code) << (i * bits & 7)
-        ints(x.scales)[index] = to_bits(low) | (to_bits(scale) >> 16 if poison == 0 else 0x7FC0)
+        ints(x.scales)[0] = to_bits(low) | (to_bits(scale) >> 16 if poison == 0 else 0x7FC0)
 
 
 @inner
@@ -147,8 +148,9 @@ def _narrow(vector: int, dim: int, low: f32, high: f32, top: f32) -> tuple[f32, 
 
 
 @inner
-def frame_row(layer: Layer, head: int, row: int) -> int:
-    return layer.frame + 4 * (head * 6 + row) * max(layer.k.packed.dim, layer.v.packed.dim)
+def stats_row(layer: Layer, head: int, row: int) -> int:
+    width = max(layer.k.packed.dim, layer.v.packed.dim)
+    return layer.quant_stats + 4 * (indexed(layer.stats_index, layer, head) * 6 + row) * width
 
 
 @inner
@@ -164,11 +166,11 @@ def rotate(vector: int, dim: int, block: int) -> None:
 
 
 @inner
-def change_frame(layer: Layer, head: int, vector: int, is_key: bool, is_entering: bool) -> None:
-    if not layer.frame:
+def apply_stats(layer: Layer, head: int, vector: int, is_key: bool, is_entering: bool) -> None:
+    if not layer.quant_stats:
         return
     x, half = floats(vector), layer.k if is_key else layer.v
-    mean, gain = floats(frame_row(layer, head, MEAN)), floats(frame_row(layer, head, GAIN if is_key else SIGN))
+    mean, gain = floats(stats_row(layer, head, MEAN)), floats(stats_row(layer, head, GAIN if is_key else SIGN))
     if is_entering:
         for i in range(half.packed.dim):
             x[i] = (x[i] - (mean[i] if is_key else f32(0))) / gain[i]

@@ -44,10 +44,18 @@ def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel, Ke
 
     @entry
     def unpack(
-        layer: Layer, positions: int, tokens: int, is_key: bool, largest: float, out: int, start: int, stop: int
+        layer: Layer,
+        positions: int,
+        sharing: int,
+        tokens: int,
+        is_key: bool,
+        largest: float,
+        out: int,
+        start: int,
+        stop: int,
     ) -> int:
         for head in range(start, stop):
-            unpack_head(layer, positions, tokens, is_key, np.float32(largest), out, head)
+            unpack_head(layer, positions, sharing, tokens, is_key, np.float32(largest), out, head)
         return stamp
 
     return attend, merge, store, unpack

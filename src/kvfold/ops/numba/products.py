@@ -30,7 +30,7 @@ from .simd import (
 )  # fmt: skip
 
 # A quad of queries has four rows of sums, four of queries, and then these vectors. Offsets are in bytes.
-TOP, MASS, SHIFT, QUERY_SUM, DECAY, MARKS = range(0, 192, 32)
+ROW_MAX, ROW_SUM, SHIFT, QUERY_SUM, DECAY, MARKS = range(0, 192, 32)
 
 
 def _loops(read: Any, size: int) -> tuple[Any, Any]:
@@ -77,58 +77,58 @@ def can_read_in_place(x: Vectors) -> bool:
 
 
 @inner
-def _grids(x: Vectors, record: int, step: int) -> Any:
+def _grids(x: Vectors, first: int) -> Any:
     """The scales, and the offsets, of two tokens."""
-    even, odd = ints(x.scales)[record], ints(x.scales)[record + step]
+    even, odd = ints(x.scales + first * x.scale_step)[0], ints(x.scales + (first + 1) * x.scale_step)[0]
     return halves(from_bits(even << 16), from_bits(odd << 16)), halves(
         from_bits(even & -0x10000), from_bits(odd & -0x10000)
     )
 
 
 @inner
-def make_logits(keys: Vectors, tile: int, record: int, step: int, used: int, quad: int, row: int, logits: int) -> None:
-    """From the `tile`, or if that is 0, from the records `step` apart."""
-    q, shift, source = quad + 4 * row, load(quad + 8 * row + SHIFT), keys.codes + record * keys.step
+def make_logits(keys: Vectors, tile: int, used: int, quad: int, row: int, logits: int) -> None:
+    """From the `tile`, or if that is 0, from the first codes of `keys`."""
+    q, shift, source = quad + 4 * row, load(quad + 8 * row + SHIFT), keys.codes
     if tile:
         _keys_32(tile, row, used, keys.dim, q, row, logits)
     elif keys.element == UINT8:
-        _keys_8(source, step * keys.step, used, keys.dim, q, row, logits)
+        _keys_8(source, keys.step, used, keys.dim, q, row, logits)
     else:
-        _keys_4(source, step * keys.step, used, keys.dim, q, row, logits)
+        _keys_4(source, keys.step, used, keys.dim, q, row, logits)
     for i in range(0, used, 2):
         if tile:
             save(logits + 16 * i, add(load(logits + 16 * i), shift))
         else:
-            scale, offset = _grids(keys, record + i * step, step)
+            scale, offset = _grids(keys, i)
             save(
                 logits + 16 * i, fma(load(logits + 16 * i), scale, fma(offset, load(quad + 8 * row + QUERY_SUM), shift))
             )
 
 
 @inner
-def accumulate(values: Vectors, tile: int, record: int, step: int, used: int, quad: int, row: int, logits: int) -> None:
-    """One step of the online softmax. Each half of a vector has the mass of every other token."""
-    marks, bias, source = quad + 8 * row, stack(8), values.codes + record * values.step
-    top = load(marks + TOP)
+def accumulate(values: Vectors, tile: int, used: int, quad: int, row: int, logits: int) -> None:
+    """One step of the online softmax. Each half of a vector has the weight of every other token."""
+    marks, bias, source = quad + 8 * row, stack(8), values.codes
+    row_max = load(marks + ROW_MAX)
     for at in range(0, 16 * used, 32):
-        top = maximum(load(logits + at), top)
-    top = maximum(top, swap_halves(top))
-    decay, offsets = exp2(subtract(load(marks + TOP), top)), splat(0.0)
-    mass = multiply(load(marks + MASS), decay)
+        row_max = maximum(load(logits + at), row_max)
+    row_max = maximum(row_max, swap_halves(row_max))
+    decay, offsets = exp2(subtract(load(marks + ROW_MAX), row_max)), splat(0.0)
+    row_sum = multiply(load(marks + ROW_SUM), decay)
     for i in range(0, used, 2):
-        weights = exp2(subtract(load(logits + 16 * i), top))
-        mass = add(mass, weights)
+        weights = exp2(subtract(load(logits + 16 * i), row_max))
+        row_sum = add(row_sum, weights)
         if not tile:
-            scale, offset = _grids(values, record + i * step, step)
+            scale, offset = _grids(values, i)
             weights, offsets = multiply(weights, scale), fma(weights, offset, offsets)
         save(logits + 16 * i, weights)
-    save(marks + TOP, top)
-    save(marks + MASS, mass)
+    save(marks + ROW_MAX, row_max)
+    save(marks + ROW_SUM, row_sum)
     save(marks + DECAY, decay)
     save(bias, add(offsets, swap_halves(offsets)))
     if tile:
         _values_32(tile, row, used, values.dim, quad, row, logits, bias)
     elif values.element == UINT8:
-        _values_8(source, step * values.step, used, values.dim, quad, row, logits, bias)
+        _values_8(source, values.step, used, values.dim, quad, row, logits, bias)
     else:
-        _values_4(source, step * values.step, used, values.dim, quad, row, logits, bias)
+        _values_4(source, values.step, used, values.dim, quad, row, logits, bias)

@@ -7,7 +7,10 @@ from .scores import alignment, last_similar, received
 from .store import store
 from .unpack import unpack, unpack_side
 
+PREFERS_SDPA = True
+
 __all__ = [
+    "PREFERS_SDPA",
     "alignment",
     "attend_block",
     "compact",

@@ -5,10 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..addresses import chunk_positions, exact_floor, exact_positions, first_query, position_in, visible
-from ..state import Bounds, Chunk, Partial, Side, Softmax, Spec, State
-from . import codecs, frame
+from ..addresses import (
+    capacity_of,
+    counts_of,
+    entries,
+    first_query,
+    lengths_of,
+    position_in,
+    quantized_end,
+    residual_positions,
+    run_of,
+    visible,
+)
+from ..state import Attended, Bounds, Chunk, Partial, Sequences, Side, Softmax, Spec, Storage
+from . import codecs, stats
 from .codecs import Vectors
+from .ragged import rectangular, to_flat, to_rows
 from .store import store
 from .unpack import packed_at
 
@@ -16,33 +28,35 @@ from .unpack import packed_at
 BLOCK_ELEMENTS = 2**20
 
 
-def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool) -> Tensor:
-    """Attention of a few queries over what is held and the chunk. With `write_kv`, the chunk is then stored."""
-    q, k, v, counts = chunk
-    assert q is not None
+def step(
+    storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
+) -> Attended:
+    spec, given, chunk = storage.spec, chunk, rectangular(chunk)
+    q, k, v = chunk[:3]
+    assert q is not None and given.q is not None
     batch, _, tokens, _ = q.shape
-    first = first_query(state, tokens, counts, stored=k is None)
-    positions = chunk_positions(first, tokens, counts)
-    queries = _fold(q.float() * softmax.scale, spec)
-    floor = exact_floor(state, spec)
+    positions = run_of(first_query(sequences, chunk), tokens, counts_of(chunk))
+    queries, measured = _fold(q.float() * softmax.scale, spec), stats.of(storage, sequences)
+    end, capacity = quantized_end(spec, sequences), capacity_of(storage, sequences)
 
-    # The queries go to the keys' frame, so that no key has to come back from it.
-    turned, shift = frame.enter_queries(queries, state.frame, spec.k)
+    # The queries are rotated as the keys were, so that no key has to be rotated back.
+    rotated, shift = stats.enter_queries(queries, measured, spec.k)
     total = _empty(queries, spec)
     size = max(BLOCK_ELEMENTS // (batch * spec.heads * spec.k.dim), 64)
-    for slots in slices(min(bounds.longest, state.capacity), size):
-        held = position_in(_arange(slots, q), state.lengths, spec.pinned, state.capacity)
-        seen = visible(positions, torch.where((held >= spec.sinks) & (held < floor), held, -1), spec)
-        keys = codecs.factor(_slice(state, spec, state.k, slots), spec.k)
-        values = codecs.factor(_slice(state, spec, state.v, slots), spec.v)
-        total = _merge(total, _attend(turned, keys, values, seen, softmax, shift))
-    total = Partial(frame.leave(total.out, state.frame, spec.v, is_key=False), total.lse)
+    for slots in slices(min(bounds.longest, capacity), size):
+        held = position_in(_arange(slots, q), lengths_of(sequences), spec.pinned, capacity)
+        seen = visible(positions, torch.where((held >= spec.sinks) & (held < end), held, -1), spec)
+        keys = codecs.factor(_slice(storage, sequences, storage.k, slots), spec.k)
+        values = codecs.factor(_slice(storage, sequences, storage.v, slots), spec.v)
+        total = _merge(total, _attend(rotated, keys, values, seen, softmax, shift))
+    total = Partial(stats.leave(total.out, measured, spec.v, is_key=False), total.lse)
 
     exact = [] if k is None or v is None else [(k, v, positions)]
-    if state.k.exact is not None and state.v.exact is not None:
-        exact.append((state.k.exact, state.v.exact, exact_positions(state, spec)))
+    if storage.k.residual is not None and storage.v.residual is not None:
+        k, v = (entries(x, sequences.residual_index) for x in (storage.k.residual, storage.v.residual))
+        exact.append((k, v, residual_positions(spec, sequences)))
     if exact:
-        k, v, held = (torch.cat(x, axis) for x, axis in zip(zip(*exact, strict=True), (2, 2, 1), strict=True))
+        k, v, held = (torch.cat(x, 2) for x in zip(*exact, strict=True))
         seen = visible(positions, held, spec)
         total = _merge(total, _attend(queries, Vectors(k.float()), Vectors(v.float()), seen, softmax))
 
@@ -50,37 +64,48 @@ def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bound
     if softmax.sink_logits is not None:
         total = _merge(total, Partial(q.new_zeros(()), softmax.sink_logits.float()[:, None]))
     if write_kv:
-        store(state, spec, chunk, bounds)
-    return total.out.to(q.dtype)
+        store(storage, sequences, chunk, bounds)
+    out, lse = (to_flat(x, given.ragged, given.q.shape[2]) for x in total)
+    return Attended(out.to(q.dtype), lse if softmax.returns_lse else None)
 
 
 def attend_block(
-    spec: Spec, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, softmax: Softmax, total: Partial
+    spec: Spec, chunk: Chunk, block: tuple[Tensor, Tensor] | None, spans: Tensor, softmax: Softmax, total: Partial
 ) -> Partial:
-    """Add a block of exact keys to `total`.
-
-    `spans` is [batch, 3]: the position of the first query, of the first key, and past the last real key.
-    """
+    ragged, flat_tokens, chunk = chunk.ragged, total.lse.shape[2], rectangular(chunk)
+    q, (k, v), total = chunk.q, block or chunk[1:3], Partial._make(to_rows(x, ragged) for x in total)
+    assert q is not None and k is not None and v is not None
     batch, heads, tokens, _ = q.shape
-    key_positions = chunk_positions(spans[:, 1:2], k.shape[2], spans[:, 2] - spans[:, 1])
+    first_query, first_key, end = spans.split(1, 2)
+    query_positions, key_positions = (
+        run_of(first_query, tokens, counts_of(chunk)),
+        run_of(first_key, k.shape[2], end - first_key),
+    )
     # Queries and keys are both cut, so a block of logits has a fixed size whatever the lengths.
     size = max(int((BLOCK_ELEMENTS / (batch * heads)) ** 0.5), 16)
     parts = []
     for rows in slices(tokens, size):
         queries = _fold(q[:, :, rows].float() * softmax.scale, spec)
         part = Partial(total.out[:, :, rows], total.lse[:, :, rows])
-        for columns in slices(k.shape[2], size):
-            seen = visible(spans[:, :1] + _arange(rows, q), key_positions[:, columns], spec)
+        for columns in slices(k.shape[2], size) if block else _own_columns(rows, spec, size):
+            seen = visible(query_positions[:, :, rows], key_positions[:, :, columns], spec)
             if seen.is_cpu and not seen.any():
                 continue
             more = _attend(queries, Vectors(k[:, :, columns].float()), Vectors(v[:, :, columns].float()), seen, softmax)
             part = _merge(part, _unfold(more, rows.stop - rows.start))
         parts.append(part)
-    return Partial(torch.cat([p.out for p in parts], 2), torch.cat([p.lse for p in parts], 2))
+    return Partial._make(to_flat(torch.cat(x, 2), ragged, flat_tokens) for x in zip(*parts, strict=True))
+
+
+def _own_columns(rows: slice, spec: Spec, size: int) -> Iterator[slice]:
+    """Those of a chunk's own keys that these queries may see, so that a window makes the time linear."""
+    start = max(rows.start - spec.window + 1, 0) if spec.window else 0
+    yield from slices(min(spec.pinned, start), size)
+    yield from slices(rows.stop, size, start)
 
 
 def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0) -> Partial:
-    live = seen.any(1)[:, None, :, None]
+    live = seen.any(2)[..., None]
     if q.requires_grad:  # autograd keeps the keys, which may be views of slots that are about to be written
         k = Vectors._make(x if x is None else torch.where(live, x, 0) for x in k)
     logits = q @ k.codes.mT
@@ -89,10 +114,10 @@ def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, s
         logits = logits + q.sum(-1, keepdim=True) * k.offset.mT
     if softmax.softcap is not None:
         logits = (logits / softmax.softcap).tanh() * softmax.softcap
-    logits = torch.where(seen[:, None, None], logits.unflatten(2, (-1, seen.shape[1])), -torch.inf).flatten(2, 3)
-    top = logits.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
-    weights = (logits - top).exp()
-    mass = weights.sum(-1, keepdim=True)
+    logits = torch.where(seen[:, :, None], logits.unflatten(2, (-1, seen.shape[2])), -torch.inf).flatten(2, 3)
+    row_max = logits.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
+    weights = (logits - row_max).exp()
+    row_sum = weights.sum(-1, keepdim=True)
     # A dead slot may hold NaN, which a weight of zero would not hide.
     if v.scale is None:
         out = weights @ torch.where(live, v.codes, 0)
@@ -100,16 +125,16 @@ def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, s
         out = (weights * torch.where(live, v.scale, 0).mT) @ v.codes
     if v.offset is not None:
         out = out + weights @ torch.where(live, v.offset, 0)
-    lse = torch.where(mass == 0, -torch.inf, top + mass.clamp(min=1).log())
-    return Partial(out / mass.clamp(min=1), lse[..., 0])
+    lse = torch.where(row_sum == 0, -torch.inf, row_max + row_sum.clamp(min=1).log())
+    return Partial(out / row_sum.clamp(min=1), lse[..., 0])
 
 
 def _merge(a: Partial, b: Partial) -> Partial:
-    top = torch.maximum(a.lse, b.lse).detach().nan_to_num(neginf=0)
-    left, right = (a.lse - top).exp(), (b.lse - top).exp()
-    mass = left + right
-    out = (a.out * left[..., None] + b.out * right[..., None]) / mass.clamp(min=1)[..., None]
-    return Partial(out, torch.where(mass == 0, -torch.inf, top + mass.clamp(min=1).log()))
+    row_max = torch.maximum(a.lse, b.lse).detach().nan_to_num(neginf=0)
+    left, right = (a.lse - row_max).exp(), (b.lse - row_max).exp()
+    row_sum = left + right
+    out = (a.out * left[..., None] + b.out * right[..., None]) / row_sum.clamp(min=1)[..., None]
+    return Partial(out, torch.where(row_sum == 0, -torch.inf, row_max + row_sum.clamp(min=1).log()))
 
 
 def _empty(queries: Tensor, spec: Spec) -> Partial:
@@ -127,9 +152,9 @@ def _unfold(part: Partial, tokens: int) -> Partial:
     return Partial(part.out.reshape(batch, -1, tokens, dim), part.lse.reshape(batch, -1, tokens))
 
 
-def _slice(state: State, spec: Spec, side: Side, slots: slice) -> codecs.Packed:
-    if state.paging is not None:
-        return packed_at(state, spec, side, _arange(slots, side.codes).expand(len(state.counters), -1))
+def _slice(storage: Storage, sequences: Sequences, side: Side, slots: slice) -> codecs.Packed:
+    if sequences.table is not None:
+        return packed_at(storage, sequences, side, _arange(slots, side.codes).expand(len(sequences.table), 1, -1))
     scales, zeros = (None if x is None else x[:, :, slots] for x in (side.scales, side.zeros))
     return side.codes[:, :, slots], scales, zeros
 
@@ -138,5 +163,5 @@ def _arange(span: slice, like: Tensor) -> Tensor:
     return torch.arange(span.start, span.stop, device=like.device)
 
 
-def slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+def slices(stop: int, size: int, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))

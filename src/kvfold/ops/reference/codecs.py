@@ -6,23 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..state import AFFINE, EXACT, FP8, INSETS, UNIFORM, Coding
+from ..state import AFFINE, FP8, INSETS, UNIFORM, Coding
 
 TINY = 2.0**-126
 FP8_MAX = 448.0
 
 Packed = tuple[Tensor, Tensor | None, Tensor | None]  # codes, scales, zero points
-
-
-def fields(coding: Coding, dtype: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
-    """Width and dtype of each tensor that `encode` returns."""
-    if coding.kind == EXACT:
-        return {"codes": (coding.dim, dtype)}
-    if coding.kind == AFFINE:
-        return {"codes": (2 * coding.words, torch.int8), "scales": (1, torch.float32), "zeros": (1, torch.int8)}
-    # bf16 scales cover the range of every input dtype, which fp16 would not.
-    scales = (1, torch.float32) if coding.kind == FP8 else (2, torch.bfloat16)
-    return {"codes": (2 * coding.words, torch.uint8), "scales": scales}
 
 
 def encode(x: Tensor, coding: Coding) -> Packed:
@@ -33,12 +22,12 @@ def encode(x: Tensor, coding: Coding) -> Packed:
         low, high = _narrow(x, low, high, 2**coding.bits - 1)
     x = pad(x, (0, coding.words * 16 // coding.bits - coding.dim))
     if coding.kind == FP8:
-        scale = _divide(torch.maximum(high, -low), FP8_MAX).clamp(min=TINY)
+        scale = divide(torch.maximum(high, -low), FP8_MAX).clamp(min=TINY)
         codes = (x / scale).clamp(-FP8_MAX, FP8_MAX).nan_to_num().to(torch.float8_e4m3fn)
         return codes.view(torch.uint8), scale + poison, None
     if coding.kind == AFFINE:
         low, high = low.clamp(max=0), high.clamp(min=0)
-        scale = _divide(high - low, 255).clamp(min=2.0**-23)
+        scale = divide(high - low, 255).clamp(min=2.0**-23)
         zero = torch.where(low / scale + high / scale > 1, -128 - low / scale, 127 - high / scale)
         zero = zero.clamp(-128, 127).round()
         codes = (x * (1 / scale) + zero).round().clamp(-128, 127)
@@ -48,7 +37,7 @@ def encode(x: Tensor, coding: Coding) -> Packed:
     # by whole steps; a fitted one to the nearest, or every vector would be off in the same direction.
     is_fine = coding.bits == 8
     low = _to_bf16_grid(low, (low < 0) * 0xFFFF if is_fine else 0x8000)
-    scale = _to_bf16_grid(_divide(high - low, top).clamp(min=TINY), 0xFFFF if is_fine else 0x8000)
+    scale = _to_bf16_grid(divide(high - low, top).clamp(min=TINY), 0xFFFF if is_fine else 0x8000)
     codes = ((x - low) / scale).round().clamp(0, top).to(torch.uint8)
     planes = codes.unflatten(-1, (-1, 8 // coding.bits)).unbind(-1)
     packed = planes[0]
@@ -59,7 +48,7 @@ def encode(x: Tensor, coding: Coding) -> Packed:
 
 def _narrow(x: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Better ends for a coarse grid than the extremes: the best of four insets, refitted to the codes."""
-    step = _divide(high - low, top).clamp(min=TINY)
+    step = divide(high - low, top).clamp(min=TINY)
     y = ((x - low) / step)[..., None, :]
     index = torch.arange(4, device=x.device)[:, None]
     below, above = (INSETS[0] + (INSETS[1] - INSETS[0]) * bit.float() for bit in (index // 2, index % 2))
@@ -92,7 +81,7 @@ def factor(packed: Packed, coding: Coding) -> Vectors:
     if zeros is not None:
         return Vectors(codes[..., : coding.dim].float() - zeros.float(), scales)
     if coding.kind == FP8:
-        return Vectors(_fp8_values(codes[..., : coding.dim]), scales * 256)
+        return Vectors(fp8_values(codes[..., : coding.dim]), scales * 256)
     # Give each code a byte of its own, by spreading the bits of a wider integer.
     if coding.bits == 4:
         wide = codes.to(torch.int16)
@@ -110,13 +99,13 @@ def decode(packed: Packed, coding: Coding) -> Tensor:
     return x if offset is None else x + offset
 
 
-def _fp8_values(codes: Tensor) -> Tensor:
+def fp8_values(codes: Tensor) -> Tensor:
     """e4m3 / 256, by moving its bits into an fp16: this needs no fp8 support from the device."""
     bits = codes.view(torch.int8).to(torch.int16) << 7
     return (bits & ~0x4000).view(torch.float16).float()
 
 
-def _divide(x: Tensor, number: float) -> Tensor:
+def divide(x: Tensor, number: float) -> Tensor:
     """On a GPU, x / number multiplies by the reciprocal, and the bytes would depend on the device."""
     return x / torch.full_like(x, number)
 

@@ -1,13 +1,15 @@
-"""Move packed tokens to the front of their rows."""
+"""Move packed tokens to the front of their sequences."""
 
+import torch
 from torch import Tensor
 
-from ..state import Spec, State
+from ..addresses import locate
+from ..state import Sequences, Storage
+from .scatter import scatter
+from .unpack import packed_at
 
 
-def compact(target: State, source: State, spec: Spec, picks: Tensor) -> None:
-    """Slot i of each head takes the bytes of slot `picks[row, head, i]`. Picks rise; the states may be the same."""
-    index = picks.long()[..., None]
-    for new, old in zip((*target.k[:3], *target.v[:3]), (*source.k[:3], *source.v[:3]), strict=True):
-        if new is not None and old is not None:
-            new[:, :, : picks.shape[2]] = old.take_along_dim(index, 2)
+def compact(target: Storage, targets: Sequences, source: Storage, sources: Sequences, picks: Tensor) -> None:
+    place = locate(torch.where(picks >= 0, torch.arange(picks.shape[2], device=picks.device), -1), target, targets)
+    for new, old in ((target.k, source.k), (target.v, source.v)):
+        scatter(new[:3], packed_at(source, sources, old, picks.clamp(min=0)), *place)

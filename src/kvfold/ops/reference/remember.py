@@ -3,17 +3,16 @@
 import torch
 
 from ..addresses import position_in, taken
-from ..ledger import Ledger
-from ..state import Bounds, Chunk, State
+from ..state import Bounds, Chunk, QueryRing, Sequences
+from .ragged import rectangular
 
 
-def remember(state: State, ledger: Ledger, chunk: Chunk, bounds: Bounds) -> None:
-    """Call it before the chunk is stored. A row that would pass the limit is left as it is."""
-    assert chunk.q is not None and ledger.queries is not None and ledger.query_ends is not None
-    tokens, ring = chunk.q.shape[2], ledger.queries.shape[2]
-    counts = taken(state, chunk, tokens, bounds)
-    seen = state.lengths + ledger.evicted[:, None]
-    positions = position_in(torch.arange(ring, device=seen.device), seen + counts, 0, ring)
-    newest = chunk.q.detach().take_along_dim((positions - seen).clamp(min=0)[:, None, :, None], 2)
-    ledger.queries.copy_(torch.where((positions >= seen)[:, None, :, None], newest, ledger.queries))
-    ledger.query_ends.copy_(torch.where(positions >= seen, positions + 1, ledger.query_ends))
+def remember(ring: QueryRing, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
+    q, size = rectangular(chunk).q, ring.ends.shape[1]
+    assert q is not None
+    # Every head has seen the same tokens, so the first speaks for all.
+    seen, counts = sequences.lengths[:, :1] + ring.evicted[:, :1], taken(sequences, chunk, bounds)[:, 0]
+    positions = position_in(torch.arange(size, device=seen.device), seen + counts, 0, size)
+    newest = q.detach().take_along_dim((positions - seen).clamp(min=0)[:, None, :, None], 2)
+    ring.vectors.copy_(torch.where((positions >= seen)[:, None, :, None], newest, ring.vectors))
+    ring.ends.copy_(torch.where(positions >= seen, positions + 1, ring.ends))

@@ -10,39 +10,32 @@ ROWS = 256
 
 
 def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, power: int) -> Tensor:
-    """[batch, heads, tokens]: each key's attention weights, raised to `power` and summed over the queries.
-
-    Query i sees the first `reach[row, i]` keys. Each run of `merged` query heads counts as one, with their
-    largest logit.
-    """
     batch, heads, tokens, _ = k.shape
     total = k.new_zeros(batch, heads, tokens, dtype=torch.float32)
     for rows in slices(q.shape[2], ROWS):
         queries = (q[:, :, rows].float() * scale).unflatten(1, (heads, -1))
         spans = list(slices(tokens, max(BLOCK_ELEMENTS // queries.shape[:4].numel(), 64)))
-        parts = [_logits(queries, k, columns, reach[:, rows], merged).logsumexp(-1) for columns in spans]
+        parts = [_logits(queries, k, columns, reach[:, :, rows], merged).logsumexp(-1) for columns in spans]
         lse = torch.stack(parts).logsumexp(0).nan_to_num(neginf=0)[..., None]
         for columns in spans:
-            logits = _logits(queries, k, columns, reach[:, rows], merged)
+            logits = _logits(queries, k, columns, reach[:, :, rows], merged)
             total[:, :, columns] += ((logits - lse) * power).exp().sum((2, 3))
     return total
 
 
 def _logits(queries: Tensor, k: Tensor, columns: slice, reach: Tensor, merged: int) -> Tensor:
     logits = (queries.flatten(2, 3) @ k[:, :, columns].float().mT).unflatten(2, (-1, merged, queries.shape[3]))
-    seen = torch.arange(columns.start, columns.stop, device=k.device) < reach[:, None, None, :, None]
+    seen = torch.arange(columns.start, columns.stop, device=k.device) < reach[:, :, None, :, None]
     return torch.where(seen, logits.amax(3) if merged > 1 else logits[:, :, :, 0], -torch.inf)
 
 
 def alignment(k: Tensor, inverse: Tensor) -> Tensor:
-    """[batch, heads, tokens]: u . sum(u), for the unit keys u = k * inverse."""
     spans = list(slices(k.shape[2], max(BLOCK_ELEMENTS // k[:, :, 0].numel(), 64)))
     total = torch.stack([_units(k, inverse, span).sum(2, keepdim=True) for span in spans]).sum(0)
     return torch.cat([(_units(k, inverse, span) * total).sum(3) for span in spans], 2)
 
 
 def last_similar(k: Tensor, inverse: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """For each key, the newest other one whose cosine with it is above `threshold`, or key 0; and that cosine."""
     batch, heads, tokens, _ = k.shape
     index = torch.arange(tokens, device=k.device, dtype=torch.int32)
     partners = index.new_zeros(batch, heads, tokens)

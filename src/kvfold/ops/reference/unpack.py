@@ -3,31 +3,38 @@
 import torch
 from torch import Tensor
 
-from ..addresses import exact_floor, in_pool, slot_of, take
-from ..state import Side, Spec, State
-from . import codecs, frame
+from ..addresses import capacity_of, locate, quantized_end, residual_entries, slot_of, take
+from ..state import Sequences, Side, Storage
+from . import codecs, stats
 
 
-def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Keys and values [batch, heads, tokens, dim] at [batch, tokens] held positions; zeros at -1."""
-    return unpack_side(state, spec, positions, dtype, True), unpack_side(state, spec, positions, dtype, False)
+def unpack(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    keys, values = (unpack_side(storage, sequences, positions, dtype, is_key) for is_key in (True, False))
+    return keys, values
 
 
-def unpack_side(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
-    side, coding = (state.k, spec.k) if is_key else (state.v, spec.v)
-    slots = slot_of(positions, spec.pinned, state.capacity).clamp(0, state.capacity - 1)
-    x, scales, zeros = packed_at(state, spec, side, slots)
+def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
+    spec, capacity = storage.spec, capacity_of(storage, sequences)
+    side, coding = (storage.k, spec.k) if is_key else (storage.v, spec.v)
+    x, scales, zeros = packed_at(
+        storage, sequences, side, slot_of(positions, spec.pinned, capacity).clamp(0, capacity - 1)
+    )
     if scales is not None:
-        x = codecs.decode((x, scales, zeros), coding)
-        x = frame.leave(x, state.frame, coding, is_key).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    if side.exact is not None:
-        is_packed = (positions >= spec.sinks) & (positions < exact_floor(state, spec))
-        slots = slot_of(positions, spec.sinks, side.exact.shape[2]).clamp(0, side.exact.shape[2] - 1)
-        x = torch.where(is_packed[:, None, :, None], x, take(side.exact, slots))
-    return torch.where((positions >= 0)[:, None, :, None], x.to(dtype), 0)
+        x = stats.leave(codecs.decode((x, scales, zeros), coding), stats.of(storage, sequences), coding, is_key)
+        x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    if side.residual is not None:
+        is_packed, size = (
+            (positions >= spec.sinks) & (positions < quantized_end(spec, sequences)),
+            side.residual.shape[2],
+        )
+        copies = take(
+            side.residual, residual_entries(sequences), slot_of(positions, spec.sinks, size).clamp(0, size - 1)
+        )
+        x = torch.where(is_packed[..., None], x, copies)
+    return torch.where((positions >= 0)[..., None], x.to(dtype), 0)
 
 
-def packed_at(state: State, spec: Spec, side: Side, slots: Tensor) -> codecs.Packed:
-    slots = slots if state.paging is None else in_pool(slots, state, spec)
-    scales, zeros = (None if x is None else take(x, slots) for x in (side.scales, side.zeros))
-    return take(side.codes, slots), scales, zeros
+def packed_at(storage: Storage, sequences: Sequences, side: Side, slots: Tensor) -> codecs.Packed:
+    place = locate(slots, storage, sequences)
+    scales, zeros = (None if x is None else take(x, *place) for x in (side.scales, side.zeros))
+    return take(side.codes, *place), scales, zeros

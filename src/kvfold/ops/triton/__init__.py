@@ -10,8 +10,11 @@ from .step import step
 from .store import store
 from .unpack import unpack, unpack_side
 
+PREFERS_SDPA = False
+
 __all__ = [
     "INTERPRETED",
+    "PREFERS_SDPA",
     "alignment",
     "attend_block",
     "compact",

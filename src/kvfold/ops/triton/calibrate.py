@@ -1,4 +1,4 @@
-"""Measure a head's frame inside the store kernel, so that a replayed graph needs no help from the host."""
+"""Measure a head's statistics inside the store kernel, so that a replayed graph needs no help from the host."""
 
 import math
 
@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from .. import state as names
-from .common import T, exact_pointers, load_vectors, padded
-from .frame import GAIN, KEEPS_MEAN, MEAN, PARTNER, QUERY_POWER, SIGN, frame_row, load_row
+from .addresses import residual_pointers
+from .common import T, load_vectors, padded
+from .stats import GAIN, KEEPS_MEAN, MEAN, PARTNER, QUERY_POWER, SIGN, load_row, stats_row
 
 MIN_CALIBRATION = tl.constexpr(names.MIN_CALIBRATION)
 HORIZON = tl.constexpr(float(names.HORIZON))
@@ -21,16 +22,16 @@ def sums(
 ) -> T:  # fmt: skip
     """One of `shares` shares of the sums over tokens after the sinks: query squares, keys and key squares.
 
-    Keys count only in the write that fixes the frame, and then the first share has those held exact too.
+    Keys count only in the write that fixes them, and then the first share has the residual ones too.
     """
     width: tl.constexpr = padded(SPEC.k.dim)
-    row, first = head // SPEC.heads, tl.maximum(SPEC.sinks - length, 0)
+    sequence, first = head // SPEC.heads, tl.maximum(SPEC.sinks - length, 0)
     query_squares = tl.zeros((TILE, width), tl.float32)
     if q is not None:
         for start in tl.range(first * GROUP + share * TILE, count * GROUP, shares * TILE, num_stages=3):
             rows = start + tl.arange(0, TILE)
             heads = head % SPEC.heads * GROUP + rows % GROUP
-            x = load_vectors(q, row, heads, rows // GROUP, rows < count * GROUP, SPEC.k.dim, width).to(tl.float32)
+            x = load_vectors(q, sequence, heads, rows // GROUP, rows < count * GROUP, SPEC.k.dim, width).to(tl.float32)
             query_squares += x * x
     query_sum = tl.sum(query_squares, 0, keep_dims=True)
 
@@ -38,16 +39,16 @@ def sums(
     if closes(length, count, SPEC):
         pivot = _pivot(state, k, head, length, SPEC)
         if SPEC.recent > 0:
-            # The exact buffer has not wrapped yet, so a position is its own slot.
+            # The residual ring has not wrapped yet, so a position is its own slot.
             for start in range(SPEC.sinks, tl.where(share == 0, length, 0), TILE):
                 slots = start + tl.arange(0, TILE)
-                pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
+                pointers, real = residual_pointers(state, state.k, head, slots, SPEC, SPEC.k.dim)
                 held = tl.load(pointers, (slots < length)[:, None] & real, 0.0).to(tl.float32)
                 held = tl.where((slots < length)[:, None], held - pivot, 0.0)
                 keys, squares = keys + held, squares + held * held
         for start in tl.range(first + share * TILE, count, shares * TILE, num_stages=3):
             tokens = start + tl.arange(0, TILE)
-            new = load_vectors(k, row, head % SPEC.heads, tokens, tokens < count, SPEC.k.dim, width).to(tl.float32)
+            new = load_vectors(k, sequence, head % SPEC.heads, tokens, tokens < count, SPEC.k.dim, width).to(tl.float32)
             new = tl.where((tokens < count)[:, None], new - pivot, 0.0)
             keys, squares = keys + new, squares + new * new
     return query_sum, tl.sum(keys, 0, keep_dims=True), tl.sum(squares, 0, keep_dims=True)
@@ -55,7 +56,7 @@ def sums(
 
 @triton.jit
 def closes(length: T, count: T, SPEC: tl.constexpr) -> T:
-    """Whether this write leaves an open row with a token that is no longer exact."""
+    """Whether this write leaves a head that has no statistics yet with a token that is no longer residual."""
     return length + count > SPEC.sinks + SPEC.recent
 
 
@@ -79,7 +80,7 @@ def settle(
         total = tl.sum(query_power)
         spread = tl.where(usable & (total > 0) & (total < float("inf")), spread, 1.0)
         channels = tl.arange(0, width)[None, :]
-        sign = tl.load(frame_row(state, head, SIGN, SPEC) + channels, channels < SPEC.k.dim, 1.0)
+        sign = tl.load(stats_row(state, head, SIGN, SPEC) + channels, channels < SPEC.k.dim, 1.0)
         _store_row(state, head, MEAN, tl.where(usable, mean, 0.0), SPEC)
         _store_row(state, head, GAIN, spread * sign, SPEC)
 
@@ -94,7 +95,7 @@ def _pivot(state: T, k: T, head: T, length: T, SPEC: tl.constexpr) -> T:
     )
     pivot = pivot.to(tl.float32)
     if SPEC.recent > 0:
-        pointers, real = exact_pointers(state.k, head, one + SPEC.sinks, SPEC, SPEC.k.dim)
+        pointers, real = residual_pointers(state, state.k, head, one + SPEC.sinks, SPEC, SPEC.k.dim)
         pivot += tl.load(pointers, ~is_new[:, None] & real, 0.0).to(tl.float32)
     return pivot
 
@@ -110,4 +111,4 @@ def _level(power: T, partner: T, SPEC: tl.constexpr) -> T:
 @triton.jit
 def _store_row(state: T, head: T, ROW: tl.constexpr, x: T, SPEC: tl.constexpr) -> None:
     channels = tl.arange(0, x.shape[1])[None, :]
-    tl.store(frame_row(state, head, ROW, SPEC) + channels, x, channels < SPEC.k.dim)
+    tl.store(stats_row(state, head, ROW, SPEC) + channels, x, channels < SPEC.k.dim)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..state import INSETS
+from .addresses import CODES, KEYS, SCALES, ZEROS, offset_of
 from .common import AFFINE, EXACT, FP8, INTERPRETED, UNIFORM, T, padded
 
 SMALL_INSET, LARGE_INSET = map(tl.constexpr, INSETS)
@@ -64,51 +65,68 @@ def plane_of(words: T, PLANE: tl.constexpr, KIND: tl.constexpr, BITS: tl.constex
 
 @triton.jit
 def load_words(
-    side: T, first: T, offsets: T, mask: T,
-    KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr, TRANSPOSED: tl.constexpr,
-) -> T:  # fmt: skip
-    """[tokens, padded words] of the records `first + offsets`.
+    side: T, place: T, index: T, mask: T, SIDE: tl.constexpr, SPEC: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> T:
+    """[tokens, padded words] of the slots `index` after a place; or without an index, of a block of places.
 
     Transposing after the load would send every plane through shared memory again.
     """
-    count: tl.constexpr = words_of(DIM, BITS)
+    kind: tl.constexpr = SPEC.k.kind if SIDE == KEYS else SPEC.v.kind
+    count: tl.constexpr = words_of(SPEC.k.dim, SPEC.k.bits) if SIDE == KEYS else words_of(SPEC.v.dim, SPEC.v.bits)
     across: tl.constexpr = 0 if TRANSPOSED else 1
-    columns = tl.expand_dims(tl.arange(0, padded(count)), 1 - across)
-    offsets, mask = tl.expand_dims(offsets, across), tl.expand_dims(mask, across)
+    columns, mask = tl.expand_dims(tl.arange(0, padded(count)), 1 - across), tl.expand_dims(mask, across)
     if count < padded(count):
         mask = mask & (columns < count)
-    codes = side.codes if KIND == EXACT else side.codes.to(tl.pointer_type(tl.int16))
-    words = tl.load(codes + first * count + (offsets * count + columns), mask, 0.0)
-    if KIND == AFFINE:
+    codes = side.codes if kind == EXACT else side.codes.to(tl.pointer_type(tl.int16))
+    if index is None:
+        offsets = offset_of(place, SIDE + CODES, SPEC)
+    else:
+        codes, offsets = codes + offset_of(place, SIDE + CODES, SPEC), index * SPEC.strides[SIDE + CODES + 2]
+    words = tl.load(codes + (tl.expand_dims(offsets, across) + columns), mask, 0.0)
+    if kind == AFFINE:
         words = words ^ -0x7F80  # signed bytes to unsigned; `load_scales` makes up for it
     return words
 
 
 @triton.jit
-def load_scales(side: T, first: T, offsets: T, mask: T, KIND: tl.constexpr) -> T:
-    """The fp32 scale and offset of each record."""
-    if KIND == UNIFORM:
-        pair = tl.load(side.scales.to(tl.pointer_type(tl.int32)) + first + offsets, mask, 0)
+def load_scales(side: T, place: T, index: T, mask: T, SIDE: tl.constexpr, SPEC: tl.constexpr) -> T:
+    """The fp32 scale and offset of each of those slots."""
+    kind: tl.constexpr = SPEC.k.kind if SIDE == KEYS else SPEC.v.kind
+    if kind == UNIFORM:
+        pair = tl.load(_pointers(side.scales.to(tl.pointer_type(tl.int32)), place, index, SIDE + SCALES, SPEC), mask, 0)
         scale, offset = (pair << 16).to(tl.float32, bitcast=True), (pair & -0x10000).to(tl.float32, bitcast=True)
     else:
-        scale = tl.load(side.scales + first + offsets, mask, 0.0)
-        if KIND == AFFINE:
-            offset = -scale * (tl.load(side.zeros + first + offsets, mask, 0).to(tl.float32) + 128.0)
+        scale = tl.load(_pointers(side.scales, place, index, SIDE + SCALES, SPEC), mask, 0.0)
+        if kind == AFFINE:
+            zero = tl.load(_pointers(side.zeros, place, index, SIDE + ZEROS, SPEC), mask, 0)
+            offset = -scale * (zero.to(tl.float32) + 128.0)
         else:
             offset = tl.zeros_like(scale)
     return scale, offset
 
 
 @triton.jit
-def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.constexpr, DIM: tl.constexpr) -> None:
-    """Pack fp32 [tokens, padded dim] into the records."""
+def _pointers(field: T, place: T, index: T, FIELD: tl.constexpr, SPEC: tl.constexpr) -> T:
+    if index is None:
+        return field + offset_of(place, FIELD, SPEC)
+    else:
+        return field + offset_of(place, FIELD, SPEC) + index * SPEC.strides[FIELD + 2]
+
+
+@triton.jit
+def encode(side: T, places: T, mask: T, x: T, SIDE: tl.constexpr, SPEC: tl.constexpr) -> None:
+    """Pack fp32 [tokens, padded dim] into these places."""
+    KIND: tl.constexpr = SPEC.k.kind if SIDE == KEYS else SPEC.v.kind
+    BITS: tl.constexpr = SPEC.k.bits if SIDE == KEYS else SPEC.v.bits
+    DIM: tl.constexpr = SPEC.k.dim if SIDE == KEYS else SPEC.v.dim
+    scales = offset_of(places, SIDE + SCALES, SPEC)
     real = tl.arange(0, x.shape[1])[None, :] < DIM
     poison = tl.sum(x * 0.0, 1)
     low, high = tl.min(tl.where(real, x, float("inf")), 1), tl.max(tl.where(real, x, -float("inf")), 1)
     if KIND == FP8:
         scale = tl.maximum(tl.div_rn(tl.maximum(high, -low), 448.0), TINY)
         codes = fp8_bits(tl.div_rn(x, scale[:, None]))
-        tl.store(side.scales + records, scale + poison, mask)
+        tl.store(side.scales + scales, scale + poison, mask)
     elif KIND == AFFINE:
         low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
         scale = tl.maximum(tl.div_rn(high - low, 255.0), 2.0**-23)
@@ -116,8 +134,8 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
         zero = _round(tl.where(low + high > 1.0, -128.0 - low, 127.0 - high), -128.0, 127.0)
         inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
         codes = _round(x * inverse[:, None] + zero[:, None].to(tl.float32), -128.0, 127.0) & 0xFF
-        tl.store(side.scales + records, scale + poison, mask)
-        tl.store(side.zeros + records, zero.to(tl.int8), mask)
+        tl.store(side.scales + scales, scale + poison, mask)
+        tl.store(side.zeros + offset_of(places, SIDE + ZEROS, SPEC), zero.to(tl.int8), mask)
     else:
         top: tl.constexpr = (1 << BITS) - 1.0
         if BITS < 8:
@@ -129,13 +147,13 @@ def encode(side: T, records: T, mask: T, x: T, KIND: tl.constexpr, BITS: tl.cons
         ) & -0x10000
         codes = _round(tl.div_rn(x - low[:, None], scale_bits.to(tl.float32, bitcast=True)[:, None]), 0.0, top)
         pair = low_bits | tl.where(poison == 0, scale_bits >> 16, 0x7FC0)
-        tl.store(side.scales.to(tl.pointer_type(tl.int32)) + records, pair, mask)
+        tl.store(side.scales.to(tl.pointer_type(tl.int32)) + scales, pair, mask)
     planes: tl.constexpr = planes_of(BITS)
     count: tl.constexpr = words_of(DIM, BITS)
     codes = tl.reshape(codes, (x.shape[0], x.shape[1] // planes, planes))
     words = tl.sum(codes << (tl.arange(0, planes) * BITS)[None, None, :], 2)
     columns = tl.arange(0, words.shape[1])[None, :]
-    pointers = side.codes.to(tl.pointer_type(tl.int16)) + records[:, None] * count + columns
+    pointers = side.codes.to(tl.pointer_type(tl.int16)) + offset_of(places, SIDE + CODES, SPEC)[:, None] + columns
     tl.store(pointers, words.to(tl.int16), mask[:, None] & (columns < count))
 
 

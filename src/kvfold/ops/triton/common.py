@@ -1,4 +1,4 @@
-"""Addressing and small helpers that the kernels share."""
+"""Small helpers that the kernels share."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import state as names
+from ..state import Chunk, Ragged
 
 # A value inside a kernel: a scalar, a block, a pointer, or a tuple of them.
 T: TypeAlias = tl.tensor
@@ -16,23 +17,44 @@ LOG2E = tl.constexpr(1.4426950408889634)
 # Stands for the maximum of no logits. It is finite, so that differences of it are not NaN.
 LOWEST = tl.constexpr(-1e38)
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+# Every launch that does arithmetic asks for fused multiply-adds, which Triton does not always default to.
+FUSED = {"enable_fp_fusion": True}
 
 
 class Strided(NamedTuple):
-    """A [batch, heads, tokens, dim] tensor whose last axis is dense."""
+    """A [sequences, heads, tokens, dim] tensor whose last axis is dense."""
 
     data: Tensor
-    batch: int
+    sequence: int
     head: int
     token: int
 
 
-def strided(x: Tensor | None) -> Strided | None:
+class Flat(NamedTuple):
+    """A `Strided` of a flat batch. There, `sequence` multiplies each sequence's first token."""
+
+    data: Tensor
+    sequence: int
+    head: int
+    token: int
+    starts: Tensor
+
+
+# How a kernel tells the two apart, by `len`: Triton cannot compare a tuple that holds a None.
+FLAT = tl.constexpr(len(Flat._fields))
+
+
+def strided(x: Tensor | None, ragged: Ragged | None = None) -> Strided | Flat | None:
     if x is None:
         return None
     if x.stride(3) != 1:
         x = x.contiguous()
-    return Strided(x, *x.stride()[:3])
+    outer, head, token, _ = x.stride()
+    return Strided(x, outer, head, token) if ragged is None else Flat(x, token, head, token, ragged.starts)
+
+
+def strided_chunk(chunk: Chunk) -> tuple[Strided | Flat | None, ...]:
+    return strided(chunk.q, chunk.ragged), strided(chunk.k, chunk.ragged), strided(chunk.v, chunk.ragged)
 
 
 @triton.constexpr_function
@@ -55,84 +77,27 @@ def let_next_start(OVERLAPS: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_vectors(x: T, row: T, heads: T, tokens: T, mask: T, DIM: tl.constexpr, WIDTH: tl.constexpr) -> T:
+def start_of(x: T, sequence: T) -> T:
+    """The offset of a sequence in a `Strided`."""
+    if len(x) == FLAT:
+        sequence = tl.load(x.starts + sequence)
+    return sequence.to(tl.int64) * x.sequence
+
+
+@triton.jit
+def load_vectors(x: T, sequence: T, heads: T, tokens: T, mask: T, DIM: tl.constexpr, WIDTH: tl.constexpr) -> T:
     """[len(tokens), WIDTH] from a `Strided`; `heads` is one head, or one for each token."""
     channels = tl.arange(0, WIDTH)[None, :]
-    starts = row.to(tl.int64) * x.batch + heads.to(tl.int64) * x.head + tokens.to(tl.int64) * x.token
+    starts = start_of(x, sequence) + heads.to(tl.int64) * x.head + tokens.to(tl.int64) * x.token
     return tl.load(x.data + starts[:, None] + channels, mask[:, None] & (channels < DIM), 0.0)
 
 
 @triton.jit
-def exact_pointers(side: T, head: T, slots: T, SPEC: tl.constexpr, DIM: tl.constexpr) -> T:
-    """Pointers to slots of the exact buffer, and the mask of the channels that exist."""
-    channels = tl.arange(0, padded(DIM))[None, :]
-    starts = (head.to(tl.int64) * (SPEC.sinks + SPEC.recent) + slots) * DIM
-    return side.exact + starts[:, None] + channels, channels < DIM
-
-
-@triton.jit
-def record_of(state: T, head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
-    """The index of a slot among all of the layer's, or the pool's, vectors. `head` counts across the batch."""
-    if state.paging is None:
-        return _record(head, slots, capacity, SPEC)
-    else:
-        return record_in_page(state, head, page_of(state, head, slots, capacity, SPEC), slots, SPEC)
-
-
-@triton.jit
-def table_row(state: T, head: T, capacity: T, SPEC: tl.constexpr) -> T:
-    return state.paging.table + (head // SPEC.heads).to(tl.int64) * (1 + capacity // SPEC.page)
-
-
-@triton.jit
-def page_of(state: T, head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
-    return tl.load(
-        table_row(state, head, capacity, SPEC) + 1 + slots // SPEC.page, (slots >= 0) & (slots < capacity), 0
-    )
-
-
-@triton.jit
-def record_in_page(state: T, head: T, page: T, slots: T, SPEC: tl.constexpr) -> T:
-    return _record(head % SPEC.heads, page * SPEC.page + slots % SPEC.page, state.paging.slots, SPEC)
-
-
-@triton.jit
-def _record(head: T, slots: T, capacity: T, SPEC: tl.constexpr) -> T:
-    head = head.to(tl.int64)
-    if SPEC.token_major:
-        return (head // SPEC.heads * capacity + slots) * SPEC.heads + head % SPEC.heads
-    else:
-        return head * capacity + slots
-
-
-@triton.jit
-def slot_of(positions: T, PINNED: tl.constexpr, slots: T) -> T:
-    return tl.where(positions < PINNED, positions, PINNED + (positions - PINNED) % tl.maximum(slots - PINNED, 1))
-
-
-@triton.jit
-def position_in(slot: T, length: T, PINNED: tl.constexpr, slots: T) -> T:
-    """As in `ops.addresses`, with one division for the row in place of one for each slot."""
-    ring = tl.maximum(slots - PINNED, 1)
-    lapped = slot + tl.maximum(length - PINNED, 0) // ring * ring
-    position = tl.where(slot < PINNED, slot, tl.where(lapped < length, lapped, lapped - ring))
-    return tl.where((slot < length) & (slot < slots), position, -1)
-
-
-@triton.jit
-def read_counters(state: T, head: T, SPEC: tl.constexpr) -> T:
-    """The row's length, and the position up to which its tokens are read from their codes."""
-    length = tl.load(state.counters + head * 3)
-    floor = tl.load(state.counters + head * 3 + 1)
-    return length, tl.maximum(tl.maximum(floor, length - SPEC.recent), SPEC.sinks)
-
-
-@triton.jit
-def count_of(counts: T, row: T, tokens: T) -> T:
+def count_of(counts: T, sequence: T, tokens: T) -> T:
     if counts is None:
         return tokens
     else:
-        return tl.load(counts + row).to(tl.int32)
+        return tl.load(counts + sequence).to(tl.int32)
 
 
 @triton.jit

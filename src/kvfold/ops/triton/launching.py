@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
+import triton
 
-from ..state import State
-from .common import INTERPRETED, Strided
+from .common import FUSED, INTERPRETED
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -14,23 +14,27 @@ def launch(
     kernel: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...], constants: tuple[Any, ...], **options: int
 ) -> None:
     """`kernel[grid](*arguments, *constants, **options)`. Its int arguments must be in `do_not_specialize`."""
-    key = (kernel.fn, constants, *map(_signature, arguments), *options.values())
+    if INTERPRETED:
+        kernel[grid](*arguments, *constants, **options)
+        return
+    device = triton.runtime.driver.active.get_current_device()
+    key = (kernel.fn, device, constants, _signature(arguments, False), *options.values())
     if (compiled := _compiled.get(key)) is not None:
         compiled[grid](*arguments, *constants)
-        return
-    compiled = kernel[grid](*arguments, *constants, **options)
-    if not INTERPRETED:
-        _compiled[key] = compiled
+    else:
+        _compiled[key] = kernel[grid](*arguments, *constants, **options, **FUSED)
 
 
-def _signature(x: Any) -> object:
-    """All that Triton specializes a kernel on."""
-    kind = type(x)
-    if kind is int:
-        return x < 2**31
-    if kind is Strided:
-        return _signature(x.data), *[(n == 1, n % 16 == 0, n < 2**31) for n in x[1:]]
-    if kind is State:  # its tensors are whole allocations, and their dtypes follow from the spec and these
-        codes, exact = x.k.codes, x.k.exact
-        return codes.get_device(), codes.dtype, None if exact is None else exact.dtype, x.paging is None
-    return (x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, torch.Tensor) else kind
+def _signature(arguments: tuple[Any, ...], is_nested: bool) -> tuple[Any, ...]:
+    """All that Triton specializes a kernel on. `do_not_specialize` does not reach into a tuple."""
+    facts: list[Any] = []
+    for x in arguments:
+        if x is None:
+            facts.append(None)
+        elif type(x) is int:
+            facts.append((x == 1, x % 16 == 0, x < 2**31) if is_nested else x < 2**31)
+        elif isinstance(x, torch.Tensor):
+            facts.append((x.dtype, x.data_ptr() % 16 == 0))
+        else:
+            facts.append(_signature(x, True) if isinstance(x, tuple) else type(x))
+    return tuple(facts)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..state import EXACT, NO_LIMIT, Spec
+from ..state import EXACT, MAX_DIM, NO_LIMIT, Spec
 from .common import INTERPRETED
 
 LONGEST_TILE = 128
@@ -17,14 +17,14 @@ class StepPlan(NamedTuple):
     warps: int
     stages: int
     registers: int = 255  # of a thread, at the most
-    least: int = 1  # tiles in the shortest stretch
+    least: int = 1  # tiles in the shortest range
     scan: int = 1  # rows whose lengths are read at once
-    unmasked: bool = False  # whether a row is whole tiles of codes, which then need no mask
+    unmasked: bool = False  # whether a head is whole tiles of codes, which then need no mask
     overlaps: bool = False  # whether the launch may begin while the one before it runs
 
 
 class MergePlan(NamedTuple):
-    parts: int  # read at once
+    partials: int  # read at once
     warps: int
     overlaps: bool = False
 
@@ -45,28 +45,30 @@ class BlockPlan(NamedTuple):
 
 @cache
 def plan_step(
-    spec: Spec, dtype: torch.dtype, batch: int, group: int, tokens: int, grain: int, device: torch.device
-) -> tuple[StepPlan, int, MergePlan]:
-    """The plan of a step's first launch, the most programs that it may give a KV head, and the plan of its second.
+    spec: Spec, page: int, dtype: torch.dtype, rows: int, lanes: int, queries: int, tokens: int, grain: int,
+    device: torch.device,
+) -> tuple[StepPlan, int, MergePlan]:  # fmt: skip
+    """The plan of a step's first launch, the most programs that it may give a lane, and the plan of its second.
 
-    `grain` is the greatest divisor that the capacity shares with `LONGEST_TILE`.
+    `rows` and `lanes` are the schedule's, and `queries` a KV head's. `grain` is the greatest divisor that the capacity
+    shares with `LONGEST_TILE`.
     """
-    queries, overlaps = group * tokens, can_overlap(device)
-    plan, warps = _tiling(spec, dtype, batch, queries)
-    block = min(plan.block, spec.page or plan.block)
+    overlaps = can_overlap(device)
+    plan, warps = _tiling(spec, dtype, rows * lanes // spec.heads, queries)
+    block = min(plan.block, page or plan.block)
     plan = plan._replace(
         block=block,
-        scan=1 if batch == 1 else 32 if batch <= 32 else 128,
+        scan=1 if rows == 1 else 32 if rows <= 32 else 128,
         unmasked=spec.k.kind != EXACT and grain >= block,
         overlaps=overlaps,
     )
-    # Every program runs from the start. A second wave, with stretches as long as the first's, would double the time.
+    # Every program runs from the start. A second wave, with ranges as long as the first's, would double the time.
     tile_bytes = plan.block * sum(2 * (side.words or side.dim) for side in (spec.k, spec.v))
     resident = max(min(warps // plan.warps, _shared_memory(device) // (2 * tile_bytes + 8192)), 1)
-    most = max(processors(device) * resident // (spec.heads * -(-queries // plan.rows)), 1)
-    if most // batch > 8:
+    most = max(processors(device) * resident // (lanes * -(-queries // plan.rows)), 1)
+    if most // rows > 8:
         return plan, most, MergePlan(64, 4, overlaps)
-    return plan, most, MergePlan(16, 1 if tokens <= 2 else 2, overlaps)  # many queries, with few parts each
+    return plan, most, MergePlan(16, 1 if tokens <= 2 else 2, overlaps)  # many queries, with few partials each
 
 
 def _tiling(spec: Spec, dtype: torch.dtype, batch: int, queries: int) -> tuple[StepPlan, int]:
@@ -78,6 +80,8 @@ def _tiling(spec: Spec, dtype: torch.dtype, batch: int, queries: int) -> tuple[S
     rows, widest = min(1 << (queries - 1).bit_length(), 16), max(spec.k.dim, spec.v.dim)
     if dtype == torch.float32:
         return StepPlan(rows, 16, 4, 1, least=8), 8
+    if widest > 256:
+        return StepPlan(rows, 16 if spec.k.kind == EXACT else 32, 4, 2), 8
     if spec.k.kind == EXACT:
         return StepPlan(rows, 32, 4, 3) if widest > 128 else StepPlan(32 if queries > 16 else rows, 64, 4, 3), 8
     is_coarse = spec.k.bits < 8
@@ -93,6 +97,8 @@ def _tiling(spec: Spec, dtype: torch.dtype, batch: int, queries: int) -> tuple[S
 @cache
 def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPlan:
     widest = max(spec.k.dim, spec.v.dim)
+    if widest > 256:
+        return BlockPlan(16, 16, 4, 1) if dtype == torch.float32 else BlockPlan(32, 16, 4, 2)
     if dtype == torch.float32:
         return BlockPlan(32, 16 if widest > 128 else 32, 4, 1)
     if widest > 128:
@@ -102,6 +108,8 @@ def plan_block(spec: Spec, dtype: torch.dtype, device: torch.device) -> BlockPla
 
 def plan_scores(dim: int, dtype: torch.dtype, rows: int) -> BlockPlan:
     """For `block` keys against a tile of the `rows` queries, or of other keys."""
+    if dim > 256:
+        return BlockPlan(16, 16, 4, 1)
     if dtype == torch.float32 and not INTERPRETED:
         return BlockPlan(16, 32, 4, 1)
     if dim > 128:
@@ -121,9 +129,11 @@ def plan_unpack(spec: Spec, dtype: torch.dtype, device: torch.device) -> tuple[U
     """The plan, and the most programs: one wave, since each builds the matrix anew."""
     if spec.k.kind == EXACT:
         tile, warps = plan_copy(spec)
-        return UnpackPlan(tile, 256, warps, 1), NO_LIMIT
+        return UnpackPlan(tile, MAX_DIM, warps, 1), NO_LIMIT
     if INTERPRETED:  # its time goes by tiles, whatever their size
         return UnpackPlan(128, 128, 4, 1), 8
+    if max(spec.k.dim, spec.v.dim) > 256:
+        return UnpackPlan(32, 32, 4, 3), 2 * processors(device)
     # Shared memory holds a stripe of the matrix, and one of the output.
     channels = 128 if max(spec.k.dim, spec.v.dim) <= 128 and dtype != torch.float32 else 64
     # Five stages fetch codes two tiles ahead, and their positions two more.

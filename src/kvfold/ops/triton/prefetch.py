@@ -3,26 +3,30 @@
 import triton
 import triton.language as tl
 
+from .addresses import CODES, KEYS, SCALES, VALUES, offset_of
 from .codecs import words_of
 from .common import INTERPRETED, T, padded
 
 
 @triton.jit
-def prefetch(state: T, first: T, count: T, SPEC: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """One head's keys and values, in up to BLOCK of the `count` slots that begin at the record `first`."""
+def prefetch(state: T, place: T, count: T, SPEC: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """One head's keys and values, in up to BLOCK of the `count` slots that begin at `place`."""
     if not INTERPRETED:
-        step: tl.constexpr = SPEC.heads if SPEC.token_major else 1
-        _side(state.k, first, count, step, words_of(SPEC.k.dim, SPEC.k.bits), BLOCK)
-        _side(state.v, first, count, step, words_of(SPEC.v.dim, SPEC.v.bits), BLOCK)
+        _side(state.k, place, count, KEYS, words_of(SPEC.k.dim, SPEC.k.bits), SPEC, BLOCK)
+        _side(state.v, place, count, VALUES, words_of(SPEC.v.dim, SPEC.v.bits), SPEC, BLOCK)
 
 
 @triton.jit
-def _side(side: T, first: T, count: T, STEP: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    words = tl.arange(0, BLOCK * padded(WORDS) // 64) * 64  # one in each line of 128 bytes
+def _side(
+    side: T, place: T, count: T, SIDE: tl.constexpr, WORDS: tl.constexpr, SPEC: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    words = tl.arange(0, max(BLOCK * padded(WORDS) // 64, 1)) * 64  # one in each line of 128 bytes
     slots = tl.minimum(words // WORDS, tl.minimum(count, BLOCK) - 1)
-    _lines(side.codes.to(tl.pointer_type(tl.int16)) + first * WORDS + (slots * (STEP * WORDS) + words % WORDS))
+    codes = side.codes.to(tl.pointer_type(tl.int16)) + offset_of(place, SIDE + CODES, SPEC)
+    _lines(codes + (slots * SPEC.strides[SIDE + CODES + 2] + words % WORDS))
     slots = tl.minimum(tl.arange(0, BLOCK // 8) * 8, count - 1)
-    _lines(side.scales.to(tl.pointer_type(tl.int32)) + first + slots * STEP)
+    scales = side.scales.to(tl.pointer_type(tl.int32)) + offset_of(place, SIDE + SCALES, SPEC)
+    _lines(scales + slots * SPEC.strides[SIDE + SCALES + 2])
 
 
 @triton.jit

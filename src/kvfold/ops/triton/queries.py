@@ -7,15 +7,15 @@ import triton.language as tl
 
 from .codecs import plane_unit, planes_of
 from .common import EXACT, LOG2E, T, load_vectors
-from .frame import GAIN, MEAN, load_row, rotate
 from .online import PEAK
+from .stats import GAIN, MEAN, load_row, rotate
 
 
 class Queries(NamedTuple):
     source: T
     begin: T  # the tile's first query, among the head's
     tokens: T
-    real: T  # of the row's tokens
+    real: T  # of the sequence's tokens
     first: T  # the position of the first
 
 
@@ -32,7 +32,7 @@ def load_queries(
 
 @triton.jit
 def query_planes(state: T, q: T, head: T, scale: T, SPEC: tl.constexpr) -> T:
-    """Queries in the keys' frame, cut to match their planes.
+    """Queries rotated as the keys were, cut to match their planes.
 
     The base-2 logit of a key is product * its scale * q_scale + q_sum * its offset + shift.
     """

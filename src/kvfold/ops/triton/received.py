@@ -5,17 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import LOG2E, LOWEST, T, load_vectors, padded, product, strided
+from .common import FUSED, LOG2E, LOWEST, T, load_vectors, padded, product, strided
 from .online import weigh
 from .plans import plan_scores
 
 
 def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, power: int) -> Tensor:
-    """[batch, heads, tokens]: each key's attention weights, raised to `power` and summed over the queries.
-
-    Query i sees the first `reach[row, i]` keys. Each run of `merged` query heads counts as one, with their
-    largest logit.
-    """
     batch, heads, tokens, dim = k.shape
     group = q.shape[1] // heads
     rows = q.shape[2] * group // merged
@@ -23,9 +18,9 @@ def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, pow
     plan = plan_scores(dim, k.dtype, rows if merged <= 4 else 1)
     tiles, blocks = -(-rows // plan.rows), -(-tokens // plan.block)
     splits = max(min(512 // (batch * heads * tiles), blocks // 4), 1)
-    inputs = (strided(q), strided(k), reach.int().contiguous())
+    inputs = (strided(q), strided(k), reach.int().expand(-1, heads, -1).contiguous())
     sizes, constants = (heads, q.shape[2], rows, tokens, scale), (dim, group, merged, plan)
-    options = {"num_warps": plan.warps, "num_stages": min(plan.stages, 2)}
+    options = {"num_warps": plan.warps, "num_stages": min(plan.stages, 2), **FUSED}
 
     parts = k.new_empty((splits, batch * heads, rows), dtype=torch.float32)
     normalize_kernel[(batch * heads * tiles, splits)](*inputs, parts, *sizes, *constants, **options)
@@ -44,15 +39,15 @@ def normalize_kernel(
     head, split = tl.program_id(0) // tiles, tl.program_id(1)
     index = tl.program_id(0) % tiles * PLAN.rows + tl.arange(0, PLAN.rows)
     tile, ends = _load_queries(q, reach, head, heads, index, queries, rows, DIM, GROUP, MERGED)
-    top = tl.full(index.shape, LOWEST, tl.float32)
-    mass = tl.zeros(index.shape, tl.float32)
+    row_max = tl.full(index.shape, LOWEST, tl.float32)
+    row_sum = tl.zeros(index.shape, tl.float32)
     for start in range(split * PLAN.block, tokens, tl.num_programs(1) * PLAN.block):
         slots = start + tl.arange(0, PLAN.block)
         keys = load_vectors(k, head // heads, head % heads, slots, slots < tokens, DIM, padded(DIM))
         logits = _logits(keys, tile, slots, ends, scale, MERGED)
-        _, _, top, mass = weigh(logits, top, mass)
+        _, _, row_max, row_sum = weigh(logits, row_max, row_sum)
     first = (split * (tl.num_programs(0) // tiles) + head).to(tl.int64) * rows
-    tl.store(parts + first + index, (top + tl.log2(mass)) / LOG2E, index < rows)
+    tl.store(parts + first + index, (row_max + tl.log2(row_sum)) / LOG2E, index < rows)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "rows", "tokens"])
@@ -80,12 +75,12 @@ def _load_queries(
     DIM: tl.constexpr, GROUP: tl.constexpr, MERGED: tl.constexpr,
 ) -> T:  # fmt: skip
     """One [dim, rows] tile for each of the merged heads, and how many keys each row sees."""
-    row, tokens, real = head // heads, index % queries, index < rows
+    sequence, tokens, real = head // heads, index % queries, index < rows
     first = head % heads * GROUP + index // queries * MERGED
     tile: T = ()
     for member in tl.static_range(MERGED):
-        tile = tile + (tl.trans(load_vectors(q, row, first + member, tokens, real, DIM, padded(DIM))),)
-    return tile, tl.load(reach + row.to(tl.int64) * queries + tokens, real, 0)
+        tile = tile + (tl.trans(load_vectors(q, sequence, first + member, tokens, real, DIM, padded(DIM))),)
+    return tile, tl.load(reach + head.to(tl.int64) * queries + tokens, real, 0)
 
 
 @triton.jit

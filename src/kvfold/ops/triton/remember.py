@@ -3,37 +3,37 @@
 import triton
 import triton.language as tl
 
-from ..ledger import Ledger
-from ..state import Bounds, Chunk, State
+from ..state import Bounds, Chunk, QueryRing, Sequences
 from .common import T, count_of, load_vectors, padded, strided
 from .launching import launch
 
 
-def remember(state: State, ledger: Ledger, chunk: Chunk, bounds: Bounds) -> None:
-    """Call it before the chunk is stored. A row that would pass the limit is left as it is."""
-    assert chunk.q is not None and ledger.queries is not None
-    batch, heads, ring, dim = ledger.queries.shape
-    tokens = chunk.q.shape[2]
+def remember(ring: QueryRing, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
+    batch, heads, size, dim = ring.vectors.shape
+    tokens, limits = chunk.tokens, sequences.limits
+    # Every head has seen the same tokens, so the first speaks for all.
+    strides = sequences.lengths.stride(0), ring.evicted.stride(0), 0 if limits is None else limits.stride(0)
     launch(
-        remember_kernel, (batch, min(tokens, ring), -(-heads // 16)),
-        (state.counters, ledger.evicted, ledger.queries, ledger.query_ends, strided(chunk.q), chunk.counts,
-         tokens, ring, state.counters.stride(0), bounds.limit),
-        (heads, dim), num_warps=4,
+        remember_kernel, (batch, min(tokens, size), -(-heads // 16)),
+        (sequences.lengths, limits, *ring, strided(chunk.q, chunk.ragged), chunk.counts, tokens, size, bounds.limit),
+        (heads, dim, *strides), num_warps=4,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "ring", "stride", "limit"])
+@triton.jit(do_not_specialize=["tokens", "size", "limit"])
 def remember_kernel(
-    counters: T, evicted: T, queries: T, ends: T, q: T, counts: T, tokens: T, ring: T, stride: T, limit: T,
-    HEADS: tl.constexpr, DIM: tl.constexpr,
+    lengths: T, limits: T, vectors: T, ends: T, evicted: T, q: T, counts: T, tokens: T, size: T, limit: T,
+    HEADS: tl.constexpr, DIM: tl.constexpr, LENGTHS: tl.constexpr, EVICTED: tl.constexpr, LIMITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0)
-    length, count = tl.load(counters + row * stride), count_of(counts, row, tokens)
+    sequence = tl.program_id(0)
+    length, count = tl.load(lengths + sequence * LENGTHS), count_of(counts, sequence, tokens)
+    if limits is not None:
+        limit = tl.minimum(limit, tl.load(limits + sequence * LIMITS))
     token = count - 1 - tl.program_id(1)
     if token >= 0 and count <= limit - length:
-        position = length + tl.load(evicted + row) + token
+        position = length + tl.load(evicted + sequence * EVICTED) + token
         heads, channels = tl.program_id(2) * 16 + tl.arange(0, 16), tl.arange(0, padded(DIM))[None, :]
-        x = load_vectors(q, row, heads, token, heads < HEADS, DIM, padded(DIM))
-        slots = (row.to(tl.int64) * HEADS + heads) * ring + position % ring
-        tl.store(queries + slots[:, None] * DIM + channels, x, (heads < HEADS)[:, None] & (channels < DIM))
-        tl.store(ends + row * ring + position % ring, position + 1)
+        x = load_vectors(q, sequence, heads, token, heads < HEADS, DIM, padded(DIM))
+        slots = (sequence.to(tl.int64) * HEADS + heads) * size + position % size
+        tl.store(vectors + slots[:, None] * DIM + channels, x, (heads < HEADS)[:, None] & (channels < DIM))
+        tl.store(ends + sequence * size + position % size, position + 1)

@@ -5,33 +5,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import T, load_vectors, padded, product, strided
-from .dense import load_tile
+from .common import FUSED, T, load_vectors, padded, product, strided
+from .dense import head_of, load_tile
 from .plans import plan_scores
 
 TILE = tl.constexpr(32)
 # Tiles searched between two checks for an early end.
-STRETCH = tl.constexpr(16)
+SEARCHED = tl.constexpr(16)
 
 
 def alignment(k: Tensor, inverse: Tensor) -> Tensor:
-    """[batch, heads, tokens]: u . sum(u), for the unit keys u = k * inverse."""
     batch, heads, tokens, dim = k.shape
     grid = (batch * heads, max(min(1024 // (batch * heads), tokens // 256), 1))
     parts, out = inverse.new_empty(*grid, dim), torch.empty_like(inverse)
-    direction_kernel[grid](strided(k), inverse, parts, heads, tokens, dim)
-    alignment_kernel[grid](strided(k), inverse, parts.sum(1), out, heads, tokens, dim)
+    direction_kernel[grid](strided(k), inverse, parts, heads, tokens, dim, **FUSED)
+    alignment_kernel[grid](strided(k), inverse, parts.sum(1), out, heads, tokens, dim, **FUSED)
     return out
 
 
 def last_similar(k: Tensor, inverse: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """For each key, the newest other one whose cosine with it is above `threshold`, or key 0; and that cosine."""
     batch, heads, tokens, dim = k.shape
     plan = plan_scores(dim, k.dtype, tokens)
     partners, cosines = torch.empty_like(inverse, dtype=torch.int32), torch.empty_like(inverse)
     similar_kernel[(batch * heads * -(-tokens // plan.block),)](
         strided(k), inverse, partners, cosines, heads, tokens, float(threshold), dim, plan.block, plan.rows,
-        num_warps=plan.warps, num_stages=plan.stages,
+        num_warps=plan.warps, num_stages=plan.stages, **FUSED,
     )  # fmt: skip
     return partners, cosines
 
@@ -72,10 +70,10 @@ def similar_kernel(
     found = tl.zeros((ROWS,), tl.int32)
     end = tl.cdiv(tokens, BLOCK)
     while end > 0:
-        begin = tl.maximum(end - STRETCH, 0)
+        begin = tl.maximum(end - SEARCHED, 0)
         for tile in range(begin, end):
             columns = tile * BLOCK + tl.arange(0, BLOCK)
-            others = load_tile(k, head // heads, head % heads, tile * BLOCK, tokens, DIM, BLOCK)
+            others = load_tile(head_of(k, head // heads, head % heads), k.token, tile * BLOCK, tokens, DIM, BLOCK)
             x = product(keys, tl.trans(others), tl.zeros((ROWS, BLOCK), tl.float32))
             x *= tl.load(inverse + first + columns, columns < tokens, 0.0)[None, :]
             is_similar = (x > bar[:, None]) & (slots[:, None] != columns[None, :])

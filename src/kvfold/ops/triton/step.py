@@ -1,45 +1,53 @@
-"""A decode step in two launches: `split` attends in parts, and `merge` joins them and stores the chunk."""
+"""A decode step in two launches: `split` attends in partials, and `merge` joins them and stores the chunk."""
 
 import math
 
 import torch
-from torch import Tensor
 
-from ..state import Bounds, Chunk, Softmax, Spec, State
+from ..state import Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import plans
-from .common import strided
+from .addresses import describe
+from .common import strided_chunk
 from .launching import launch
 from .merge import merge_kernel
-from .shares import MOST_LEAD
+from .schedule import MOST_LEAD
 from .split import split_kernel
 
 
-def step(state: State, spec: Spec, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool) -> Tensor:
-    """Attention of a few queries over what is held and the chunk. With `write_kv`, the chunk is then stored."""
+def step(
+    storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
+) -> Attended:
     assert chunk.q is not None
-    batch, query_heads, tokens, _ = chunk.q.shape
-    group, capacity = query_heads // spec.heads, state.capacity
-    length, grain = min(bounds.longest, capacity), math.gcd(capacity, plans.LONGEST_TILE)
-    plan, most, merge = plans.plan_step(spec, chunk.q.dtype, batch, group, tokens, grain, chunk.q.device)
-    programs = min(most, batch * (MOST_LEAD.value + -(-length // plan.block)))  # more would find nothing to do
-    q, k, v = strided(chunk.q), strided(chunk.k), strided(chunk.v)
+    spec, (state, constants, capacity), (q, k, v) = storage.spec, describe(storage, sequences), strided_chunk(chunk)
+    outer, query_heads, columns, _ = chunk.q.shape
+    batch, tokens = len(sequences.lengths), columns if chunk.ragged is None else chunk.ragged.most
+    group, lanes = query_heads // spec.heads, spec.heads if sequences.even_heads else 1
+    rows, grain = batch * spec.heads // lanes, math.gcd(capacity, plans.LONGEST_TILE)
+    plan, most, merge = plans.plan_step(
+        spec, constants.page, chunk.q.dtype, rows, lanes, group * tokens, tokens, grain, chunk.q.device
+    )
+    # More programs would find nothing to do.
+    programs = min(most, rows * (MOST_LEAD.value + -(-min(bounds.longest, capacity) // plan.block)))
 
-    # A part is an output and its log-sum-exp, padded so that the next one stays aligned.
-    parts = query_heads * tokens * (programs + 2 * batch) * (spec.v.dim + 4)
-    scratch = chunk.q.new_empty(4 * batch + parts, dtype=torch.float32)
+    # A partial is an output and its log-sum-exp, padded so that the next one stays aligned.
+    partials = lanes * group * tokens * (programs + 2 * rows) * (spec.v.dim + 4)
+    scratch = chunk.q.new_empty(4 * rows + partials, dtype=torch.float32)
     sees_all = tokens == 1 or (k is not None and not spec.window)  # every query sees the same slots
     launch(
-        split_kernel, (spec.heads, -(-group * tokens // plan.rows), programs),
-        (state, q, k, v, chunk.counts, scratch, batch, tokens, capacity, softmax.scale, softmax.softcap),
-        (spec, group, sees_all, plan), num_warps=plan.warps, num_stages=plan.stages, launch_pdl=plan.overlaps,
-        maxnreg=plan.registers,
+        split_kernel, (lanes, -(-group * tokens // plan.rows), programs),
+        (state, q, k, v, chunk.counts, scratch, rows, tokens, capacity, softmax.scale, softmax.softcap),
+        (constants, group, lanes, sees_all, plan), num_warps=plan.warps, num_stages=plan.stages,
+        launch_pdl=plan.overlaps, maxnreg=plan.registers,
     )  # fmt: skip
-    # Tokens before heads, which is the order that the output projection wants.
-    out = chunk.q.new_empty((batch, tokens, query_heads, spec.v.dim))
+    # Tokens before heads, which is the order that the output projection wants. No program writes the columns of a
+    # flat batch that belong to no sequence.
+    make = chunk.q.new_empty if chunk.ragged is None else chunk.q.new_zeros
+    out = make((outer, columns, query_heads, spec.v.dim))
+    lse = make((outer, columns, query_heads), dtype=torch.float32) if softmax.returns_lse else None
     limit = bounds.limit if write_kv else None
     launch(
         merge_kernel, (batch * (query_heads * tokens + spec.heads * write_kv), 1, 1),
-        (state, q, k, v, chunk.counts, scratch, softmax.sink_logits, out, batch, tokens, capacity, programs, limit),
-        (spec, group, merge), num_warps=merge.warps, launch_pdl=merge.overlaps,
+        (state, q, k, v, chunk.counts, scratch, softmax.sink_logits, out, lse, rows, tokens, capacity, programs, limit),
+        (constants, group, lanes, merge), num_warps=merge.warps, launch_pdl=merge.overlaps,
     )  # fmt: skip
-    return out.transpose(1, 2)
+    return Attended(out.transpose(1, 2), None if lse is None else lse.transpose(1, 2))

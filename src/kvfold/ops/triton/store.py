@@ -4,62 +4,52 @@ import torch
 import triton
 import triton.language as tl
 
-from ..state import FEW, Bounds, Chunk, Spec, State
+from ..state import FEW, Bounds, Chunk, Sequences, Storage
 from . import calibrate
-from .codecs import encode
-from .common import (
-    EXACT,
-    T,
-    count_of,
-    exact_pointers,
-    load_vectors,
-    padded,
-    read_counters,
-    record_of,
+from .addresses import (
+    CODES,
+    KEYS,
+    LENGTHS,
+    LIMITS,
+    VALUES,
+    counter,
+    describe,
+    offset_of,
+    place_of,
+    read_lengths,
+    residual_pointers,
     slot_of,
-    strided,
-    table_row,
-    wait_for_previous,
 )
-from .frame import enter
+from .codecs import encode
+from .common import EXACT, T, count_of, load_vectors, padded, strided_chunk, wait_for_previous
 from .launching import launch
 from .plans import plan_copy
+from .stats import enter
 
 MOST_SHARES = tl.constexpr(32)
 
 
-def store(state: State, spec: Spec, chunk: Chunk, bounds: Bounds) -> None:
-    """Append the chunk's real tokens. A row that would pass the limit is left as it is."""
+def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
     assert chunk.k is not None
-    batch, heads, tokens, _ = chunk.k.shape
-    q, k, v = strided(chunk.q if spec.calibrated else None), strided(chunk.k), strided(chunk.v)
-    group = 1 if q is None else q.data.shape[1] // heads
+    (state, spec, capacity), (q, k, v), tokens = describe(storage, sequences), strided_chunk(chunk), chunk.tokens
+    heads, q = len(sequences.lengths) * spec.heads, q if spec.measures else None
+    group = 1 if q is None else q.data.shape[1] // spec.heads
     if tokens <= FEW:
-        arguments = (state, q, k, v, chunk.counts, tokens, state.capacity, bounds.limit)
-        launch(store_few_kernel, (batch * heads, 1, 1), arguments, (spec, group, 1), num_warps=1)
+        arguments = (state, q, k, v, chunk.counts, tokens, capacity, bounds.limit)
+        launch(store_few_kernel, (heads, 1, 1), arguments, (spec, group, 1), num_warps=1)
         return
-    # Many programs share a head, so its frame and length are settled before they start.
+    # Many programs share a head, so its statistics and length are settled before they start.
     width = max(1 << (spec.k.dim - 1).bit_length(), 16)
-    may_be_open = spec.calibrated and bounds.shortest <= spec.sinks + spec.recent
-    shares = max(min(tokens // 64, 512 // (batch * heads), MOST_SHARES.value), 1) if may_be_open else 1
+    may_be_open = spec.measures and bounds.shortest <= spec.sinks + spec.recent
+    shares = max(min(tokens // 64, 512 // heads, MOST_SHARES.value), 1) if may_be_open else 1
     # For each head: its old length, its count, a ticket, a spare word, and then each share's sums.
-    notes = chunk.k.new_zeros((batch * heads, 4 + shares * 3 * width), dtype=torch.int32)
-    sizes = (tokens, state.capacity, notes.shape[1])
-    launch(
-        claim_kernel,
-        (batch * heads, shares, 1),
-        (state, q, k, chunk.counts, notes, *sizes, bounds.limit),
-        (spec, group),
-        num_warps=8,
-    )
-    tile, warps = plan_copy(spec)
-    launch(
-        store_many_kernel,
-        (-(-tokens // tile) * batch * heads, 1, 1),
-        (state, k, v, notes, *sizes),
-        (spec, tile),
-        num_warps=warps,
-    )
+    notes = chunk.k.new_zeros((heads, 4 + shares * 3 * width), dtype=torch.int32)
+    sizes = (tokens, capacity, notes.shape[1])
+    claiming = (state, q, k, chunk.counts, notes, *sizes, bounds.limit)
+    launch(claim_kernel, (heads, shares, 1), claiming, (spec, group), num_warps=8)
+    tile, warps = plan_copy(storage.spec)
+    grid = (-(-tokens // tile) * heads, 1, 1)
+    launch(store_many_kernel, grid, (state, k, v, notes, *sizes), (spec, tile), num_warps=warps)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit"])
@@ -80,15 +70,17 @@ def claim_kernel(
     width: tl.constexpr = padded(SPEC.k.dim)
     notes += head.to(tl.int64) * stride
     sums = (notes + 4).to(tl.pointer_type(tl.float32)) + tl.arange(0, width)[None, :]
-    length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
-    if SPEC.calibrated:
+    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    if SPEC.measures:
         if is_open:
-            own = calibrate.sums(state, q, k, head, length, count, share, shares, SPEC, GROUP, 32)
+            own = calibrate.sums(
+                state, q, k, head, length, count, share, shares, SPEC, GROUP, 32 if width <= 256 else 8
+            )
             for index in tl.static_range(3):
                 tl.store(sums + (share * 3 + index) * width, own[index])
     tl.debug_barrier()  # every warp has written its sums, and read the old length
     if tl.atomic_add(notes + 2, 1) == shares - 1:
-        if SPEC.calibrated:
+        if SPEC.measures:
             if is_open:
                 others = tl.arange(0, MOST_SHARES)[:, None]
                 total: T = ()
@@ -97,7 +89,7 @@ def claim_kernel(
                     total = total + (tl.sum(parts, 0, keep_dims=True),)
                 calibrate.settle(state, k, head, length, count, total[0], total[1], total[2], SPEC)
                 _pack_held_keys(state, head, length, count, capacity, SPEC, 8)
-        tl.store(state.counters + head * 3, length + count)
+        _advance(state, head, length + count, SPEC)
         tl.store(notes, length)
         tl.store(notes + 1, count)
 
@@ -112,9 +104,10 @@ def store_many_kernel(
     start = tl.program_id(0) % tiles * TILE
     index = start + tl.arange(0, TILE)
     length, count = tl.load(notes), tl.load(notes + 1)
-    _pack(state, k, v, head, index, length, count, capacity, SPEC)
-    if (length + start < SPEC.sinks) | (start + TILE > count - SPEC.recent):
-        _keep_exact(state, k, v, head, index, length, count, SPEC)
+    if start < count:
+        _pack(state, k, v, head, index, length, count, capacity, SPEC)
+        if (length + start < SPEC.sinks) | (start + TILE > count - SPEC.recent):
+            _keep_residual(state, k, v, head, index, length, count, SPEC)
 
 
 @triton.jit
@@ -130,10 +123,10 @@ def store_head(
     if SPEC.window > 0:
         if tokens > 1:  # a later token may take a slot that the first one sees
             wait_for_previous(OVERLAPS)
-    length, count, is_open = _claim(state, counts, head, tokens, capacity, limit, SPEC)
-    if SPEC.calibrated:
+    length, count, is_open = _claim(state, counts, head, tokens, limit, SPEC)
+    if SPEC.measures:
         if is_open:
-            if calibrate.closes(length, count, SPEC):  # the frame is about to change
+            if calibrate.closes(length, count, SPEC):  # the statistics are about to change
                 wait_for_previous(OVERLAPS)
             query_power, key_sum, key_squares = calibrate.sums(state, q, k, head, length, count, 0, 1, SPEC, GROUP, 4)
             calibrate.settle(state, k, head, length, count, query_power, key_sum, key_squares, SPEC)
@@ -141,78 +134,86 @@ def store_head(
     for start in tl.range(0, count, TILE, num_stages=1):
         _pack(state, k, v, head, start + tl.arange(0, TILE), length, count, capacity, SPEC)
     wait_for_previous(OVERLAPS)
-    tl.debug_barrier()  # every warp has read the old length and the old exact keys
-    tl.store(state.counters + head * 3, length + count)
+    tl.debug_barrier()  # every warp has read the old length and the old residual keys
+    _advance(state, head, length + count, SPEC)
     for start in tl.range(0, count, TILE, num_stages=1):
-        _keep_exact(state, k, v, head, start + tl.arange(0, TILE), length, count, SPEC)
+        _keep_residual(state, k, v, head, start + tl.arange(0, TILE), length, count, SPEC)
 
 
 @triton.jit
-def _claim(state: T, counts: T, head: T, tokens: T, capacity: T, limit: T, SPEC: tl.constexpr) -> T:
-    """The row's length, the tokens that it takes, and whether it is still wholly exact."""
-    length, floor = read_counters(state, head, SPEC)
+def _claim(state: T, counts: T, head: T, tokens: T, limit: T, SPEC: tl.constexpr) -> T:
+    """The head's length, the tokens that it takes, and whether all that it holds are still residual."""
+    length, quantized_end = read_lengths(state, head, SPEC)
     count = count_of(counts, head // SPEC.heads, tokens)
-    if state.paging is not None:
-        limit = tl.minimum(limit, tl.load(table_row(state, head, capacity, SPEC)))
-    return length, tl.where(count <= limit - length, count, 0), floor == SPEC.sinks
+    if state.limits is not None:
+        limit = tl.minimum(limit, tl.load(counter(state.limits, head, LIMITS, SPEC)))
+    return length, tl.where(count <= limit - length, count, 0), quantized_end == SPEC.sinks
+
+
+@triton.jit
+def _advance(state: T, head: T, length: T, SPEC: tl.constexpr) -> None:
+    if SPEC.advances:
+        tl.store(counter(state.lengths, head, LENGTHS, SPEC), length)
 
 
 @triton.jit
 def _pack_held_keys(
     state: T, head: T, length: T, count: T, capacity: T, SPEC: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """The codes of the exact keys were made before there was a frame, and have never been read."""
-    tl.debug_barrier()  # the frame is in memory for every warp
+    """The codes of the residual keys were made before there were statistics, and have never been read."""
+    tl.debug_barrier()  # the statistics are in memory for every warp
     if SPEC.recent > 0:
         for start in range(SPEC.sinks, tl.where(calibrate.closes(length, count, SPEC), length, 0), TILE):
             positions = start + tl.arange(0, TILE)
-            pointers, real = exact_pointers(state.k, head, positions, SPEC, SPEC.k.dim)
+            pointers, real = residual_pointers(state, state.k, head, positions, SPEC, SPEC.k.dim)
             x = tl.load(pointers, (positions < length)[:, None] & real, 0.0).to(tl.float32)
-            records = record_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
+            places = place_of(state, head, slot_of(positions, SPEC.pinned, capacity), capacity, SPEC)
             x = enter(x, state, head, True, SPEC)
-            encode(state.k, records, positions < length, x, SPEC.k.kind, SPEC.k.bits, SPEC.k.dim)
+            encode(state.k, places, positions < length, x, KEYS, SPEC)
 
 
 @triton.jit
 def _pack(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, capacity: T, SPEC: tl.constexpr) -> None:
     keys, values = _load_both(k, v, head, tokens, count, SPEC)
-    records = record_of(state, head, slot_of(length + tokens, SPEC.pinned, capacity), capacity, SPEC)
+    places = place_of(state, head, slot_of(length + tokens, SPEC.pinned, capacity), capacity, SPEC)
     kept = _survives(length + tokens, length + count, SPEC.pinned, capacity)
-    _pack_side(state, keys, head, records, kept, True, SPEC)
-    _pack_side(state, values, head, records, kept, False, SPEC)
+    _pack_side(state, keys, head, places, kept, True, SPEC)
+    _pack_side(state, values, head, places, kept, False, SPEC)
 
 
 @triton.jit
-def _pack_side(state: T, x: T, head: T, records: T, kept: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> None:
+def _pack_side(state: T, x: T, head: T, places: T, kept: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr) -> None:
     side = state.k if IS_KEY else state.v
     kind: tl.constexpr = SPEC.k.kind if IS_KEY else SPEC.v.kind
-    bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
+    SIDE: tl.constexpr = KEYS if IS_KEY else VALUES
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
     if kind == EXACT:
         channels = tl.arange(0, x.shape[1])[None, :]
-        tl.store(side.codes + records[:, None] * dim + channels, x, kept[:, None] & (channels < dim))
+        tl.store(
+            side.codes + offset_of(places, SIDE + CODES, SPEC)[:, None] + channels, x, kept[:, None] & (channels < dim)
+        )
     else:
-        encode(side, records, kept, enter(x.to(tl.float32), state, head, IS_KEY, SPEC), kind, bits, dim)
+        encode(side, places, kept, enter(x.to(tl.float32), state, head, IS_KEY, SPEC), SIDE, SPEC)
 
 
 @triton.jit
-def _keep_exact(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, SPEC: tl.constexpr) -> None:
+def _keep_residual(state: T, k: T, v: T, head: T, tokens: T, length: T, count: T, SPEC: tl.constexpr) -> None:
     size: tl.constexpr = SPEC.sinks + SPEC.recent
     if size > 0:
         keys, values = _load_both(k, v, head, tokens, count, SPEC)
         slots = slot_of(length + tokens, SPEC.sinks, size)
         kept = _survives(length + tokens, length + count, SPEC.sinks, size)[:, None]
-        pointers, real = exact_pointers(state.k, head, slots, SPEC, SPEC.k.dim)
+        pointers, real = residual_pointers(state, state.k, head, slots, SPEC, SPEC.k.dim)
         tl.store(pointers, keys, kept & real)
-        pointers, real = exact_pointers(state.v, head, slots, SPEC, SPEC.v.dim)
+        pointers, real = residual_pointers(state, state.v, head, slots, SPEC, SPEC.v.dim)
         tl.store(pointers, values, kept & real)
 
 
 @triton.jit
 def _load_both(k: T, v: T, head: T, tokens: T, count: T, SPEC: tl.constexpr) -> T:
-    row, real = head // SPEC.heads, tokens < count
-    keys = load_vectors(k, row, head % SPEC.heads, tokens, real, SPEC.k.dim, padded(SPEC.k.dim))
-    return keys, load_vectors(v, row, head % SPEC.heads, tokens, real, SPEC.v.dim, padded(SPEC.v.dim))
+    sequence, real = head // SPEC.heads, tokens < count
+    keys = load_vectors(k, sequence, head % SPEC.heads, tokens, real, SPEC.k.dim, padded(SPEC.k.dim))
+    return keys, load_vectors(v, sequence, head % SPEC.heads, tokens, real, SPEC.v.dim, padded(SPEC.v.dim))
 
 
 @triton.jit

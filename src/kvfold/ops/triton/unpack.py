@@ -9,50 +9,57 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..state import Spec, State
+from ..state import Sequences, Spec, Storage
+from .addresses import KEYS, VALUES, describe, entry_of, place_of, read_lengths, slot_of
 from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
-from .common import EXACT, T, padded, read_counters, record_of, slot_of
-from .frame import GAIN, MEAN, SIGN, frame_row
+from .common import EXACT, FUSED, T, padded
 from .plans import plan_unpack
+from .stats import GAIN, MEAN, SIGN, stats_row
 
 
-def unpack(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Keys and values [batch, heads, tokens, dim] at [batch, tokens] held positions; zeros at -1."""
-    k, v = (_empty(spec, positions, coding.dim, dtype) for coding in (spec.k, spec.v))
-    _fill(state, spec, positions, k, v, dtype)
+def unpack(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    k, v = (_empty(storage.spec, positions, coding.dim, dtype) for coding in (storage.spec.k, storage.spec.v))
+    _fill(storage, sequences, positions, k, v, dtype)
     return k, v
 
 
-def unpack_side(state: State, spec: Spec, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
-    x = _empty(spec, positions, spec.k.dim if is_key else spec.v.dim, dtype)
-    _fill(state, spec, positions, x if is_key else None, None if is_key else x, dtype)
+def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype, is_key: bool) -> Tensor:
+    x = _empty(storage.spec, positions, (storage.spec.k if is_key else storage.spec.v).dim, dtype)
+    _fill(storage, sequences, positions, x if is_key else None, None if is_key else x, dtype)
     return x
 
 
 def _empty(spec: Spec, positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return positions.new_empty((positions.shape[0], spec.heads, positions.shape[1], dim), dtype=dtype)
+    return positions.new_empty((positions.shape[0], spec.heads, positions.shape[2], dim), dtype=dtype)
 
 
-def _fill(state: State, spec: Spec, positions: Tensor, k: Tensor | None, v: Tensor | None, dtype: torch.dtype) -> None:
-    batch, tokens = positions.shape
+def _fill(
+    storage: Storage, sequences: Sequences, positions: Tensor, k: Tensor | None, v: Tensor | None, dtype: torch.dtype
+) -> None:
+    batch, listed, tokens = positions.shape
     if not tokens:
         return
-    (plan, most), heads = plan_unpack(spec, dtype, positions.device), batch * spec.heads
+    state, spec, capacity = describe(storage, sequences)
+    (plan, most), heads = plan_unpack(storage.spec, dtype, positions.device), batch * spec.heads
     stripes = sum(-(-x.shape[3] // plan.channels) for x in (k, v) if x is not None)
     shares = max(min(most // (heads * stripes), -(-tokens // plan.tile)), 1)
     unpack_kernel[(heads * shares, stripes)](
-        state, positions.int().contiguous(), k, v, tokens, shares, state.capacity, torch.finfo(dtype).max, spec, plan,
-        num_warps=plan.warps,
+        state, positions.int().contiguous(), k, v, tokens, shares, capacity, torch.finfo(dtype).max,
+        spec, spec.heads // listed, plan, num_warps=plan.warps, **FUSED,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens", "shares", "capacity"])
 def unpack_kernel(
     state: T, positions: T, k: T, v: T, tokens: T, shares: T, capacity: T, largest: T,
-    SPEC: tl.constexpr, PLAN: tl.constexpr,
+    SPEC: tl.constexpr, SHARING: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes one stripe of channels, the keys' before the values', in one of `shares` of a head's tiles."""
+    """A program writes one stripe of channels, the keys' before the values', in one of `shares` of a head's tiles.
+
+    `SHARING` heads have the same positions.
+    """
     stripe = tl.program_id(1)
+    positions += (tl.program_id(0) // shares // SHARING).to(tl.int64) * tokens
     of_keys: tl.constexpr = 0 if k is None else -(-SPEC.k.dim // PLAN.channels)
     if stripe < of_keys:
         if k is not None:
@@ -71,6 +78,7 @@ def _read_side(
     bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
     dim: tl.constexpr = SPEC.k.dim if IS_KEY else SPEC.v.dim
     block: tl.constexpr = SPEC.k.block if IS_KEY else SPEC.v.block
+    SIDE: tl.constexpr = KEYS if IS_KEY else VALUES
     copies: tl.constexpr = SPEC.sinks + SPEC.recent
     TILE: tl.constexpr = PLAN.tile
     width: tl.constexpr = min(padded(dim), PLAN.channels)
@@ -78,8 +86,7 @@ def _read_side(
     channels = tl.arange(0, width)[None, :]
     if dim > width:
         channels += stripe * width
-    _, floor = read_counters(state, head, SPEC)
-    positions += (head // SPEC.heads).to(tl.int64) * tokens
+    _, quantized_end = read_lengths(state, head, SPEC)
     out += head.to(tl.int64) * tokens * dim
 
     if kind != EXACT:
@@ -89,19 +96,19 @@ def _read_side(
         # An offset is the same in every channel, so the transform moves it all to the first of each block.
         lands = tl.where(channels % block == 0, 1.0, 0.0)
     if SPEC.calibrated:
-        gain = tl.load(frame_row(state, head, GAIN if IS_KEY else SIGN, SPEC) + channels, channels < dim) * block**0.5
-        mean = tl.load(frame_row(state, head, MEAN, SPEC) + channels, channels < dim)
+        gain = tl.load(stats_row(state, head, GAIN if IS_KEY else SIGN, SPEC) + channels, channels < dim) * block**0.5
+        mean = tl.load(stats_row(state, head, MEAN, SPEC) + channels, channels < dim)
 
     for start in tl.range(share * TILE, tokens, shares * TILE, num_stages=PLAN.stages):
         index = start + tl.arange(0, TILE)
         wanted = tl.load(positions + index, index < tokens, -1)
-        is_packed = (wanted >= SPEC.sinks) & (wanted < floor)
-        records = record_of(state, head, slot_of(wanted, SPEC.pinned, capacity), capacity, SPEC)
-        words = load_words(side, 0, records, is_packed, kind, bits, dim, False)
+        is_packed = (wanted >= SPEC.sinks) & (wanted < quantized_end)
+        places = place_of(state, head, slot_of(wanted, SPEC.pinned, capacity), capacity, SPEC)
+        words = load_words(side, places, None, is_packed, SIDE, SPEC, False)
         if kind == EXACT:
             x = words
         else:
-            scale, offset = load_scales(side, 0, records, is_packed, kind)
+            scale, offset = load_scales(side, places, None, is_packed, SIDE, SPEC)
             x = tl.zeros((TILE, width), tl.float32)
             for plane in tl.static_range(planes_of(bits)):
                 x = tl.dot(plane_of(words, plane, kind, bits, True), signs[plane], x)
@@ -113,13 +120,13 @@ def _read_side(
                     x = tl.where(is_packed[:, None], x + mean, 0.0)
             x = tl.clamp(x, -largest, largest, tl.PropagateNan.ALL)
         targets = out + index[:, None].to(tl.int64) * dim + channels
-        is_exact = (wanted >= 0) & ~is_packed & (copies > 0)
-        tl.store(targets, x, ((index < tokens) & ~is_exact)[:, None] & (channels < dim))
+        is_residual = (wanted >= 0) & ~is_packed & (copies > 0)
+        tl.store(targets, x, ((index < tokens) & ~is_residual)[:, None] & (channels < dim))
         # Under a condition, so that this load gets no stages in shared memory.
-        if copies > 0 and tl.max(is_exact.to(tl.int32)) > 0:
-            slots = head.to(tl.int64) * copies + slot_of(wanted, SPEC.sinks, copies)
-            copied = is_exact[:, None] & (channels < dim)
-            tl.store(targets, tl.load(side.exact + slots[:, None] * dim + channels, copied), copied)
+        if copies > 0 and tl.max(is_residual.to(tl.int32)) > 0:
+            slots = entry_of(state.residual_index, head, SPEC) * copies + slot_of(wanted, SPEC.sinks, copies)
+            copied = is_residual[:, None] & (channels < dim)
+            tl.store(targets, tl.load(side.residual + slots[:, None] * dim + channels, copied), copied)
 
 
 @triton.jit
@@ -129,8 +136,8 @@ def _signs(
     """fp16 [words, channels]: the rows of the Hadamard matrix for one plane's codes, in the first plane's unit."""
     rows = tl.arange(0, padded(words_of(DIM, BITS)))[:, None] * planes_of(BITS) + PLANE
     parity = rows & channels & (BLOCK - 1)
-    for shift in tl.static_range(3):
-        parity ^= parity >> (4 >> shift)
+    for shift in tl.static_range(4):
+        parity ^= parity >> (8 >> shift)
     unit: tl.constexpr = plane_unit(KIND, BITS, PLANE) / plane_unit(KIND, BITS, 0)
     is_linked = (rows // BLOCK == channels // BLOCK) & (rows < DIM)
     return tl.where(is_linked, tl.where((parity & 1) == 0, unit, -unit), 0.0).to(tl.float16)

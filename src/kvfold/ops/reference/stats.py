@@ -1,4 +1,4 @@
-"""The frame in which vectors are packed: keys as H (k - mean) / gain, values as H (sign v)."""
+"""The quantization statistics, with which vectors are packed: keys as H (k - mean) / gain, values as H (sign v)."""
 
 import math
 from functools import cache
@@ -6,7 +6,26 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..state import GAIN, HORIZON, KEEPS_MEAN, MEAN, MIN_CALIBRATION, PARTNER, POWER_FLOOR, QUERY_POWER, SIGN, Coding
+from ..addresses import entries
+from ..state import (
+    GAIN,
+    HORIZON,
+    KEEPS_MEAN,
+    MEAN,
+    MIN_CALIBRATION,
+    PARTNER,
+    POWER_FLOOR,
+    QUERY_POWER,
+    SIGN,
+    Coding,
+    Sequences,
+    Storage,
+)
+
+
+def of(storage: Storage, sequences: Sequences) -> Tensor | None:
+    """Each sequence's."""
+    return None if storage.quant_stats is None else entries(storage.quant_stats, sequences.stats_index)
 
 
 @cache
@@ -23,43 +42,43 @@ def rotate(x: Tensor, coding: Coding) -> Tensor:
     return x if coding.block == 1 else x @ _hadamard(coding, x.device)
 
 
-def _row(frame: Tensor, index: int, coding: Coding) -> Tensor:
-    return frame[:, :, index : index + 1, : coding.dim]
+def _row(stats: Tensor, index: int, coding: Coding) -> Tensor:
+    return stats[:, :, index : index + 1, : coding.dim]
 
 
-def enter(x: Tensor, frame: Tensor | None, coding: Coding, is_key: bool) -> Tensor:
-    if frame is None:
+def enter(x: Tensor, stats: Tensor | None, coding: Coding, is_key: bool) -> Tensor:
+    if stats is None:
         return x
     if is_key:
-        return rotate((x - _row(frame, MEAN, coding)) / _row(frame, GAIN, coding), coding)
-    return rotate(x * _row(frame, SIGN, coding), coding)
+        return rotate((x - _row(stats, MEAN, coding)) / _row(stats, GAIN, coding), coding)
+    return rotate(x * _row(stats, SIGN, coding), coding)
 
 
-def leave(x: Tensor, frame: Tensor | None, coding: Coding, is_key: bool) -> Tensor:
-    if frame is None:
+def leave(x: Tensor, stats: Tensor | None, coding: Coding, is_key: bool) -> Tensor:
+    if stats is None:
         return x
     if is_key:
-        return rotate(x, coding) * _row(frame, GAIN, coding) + _row(frame, MEAN, coding)
-    return rotate(x, coding) * _row(frame, SIGN, coding).clone()  # autograd keeps it past the next store
+        return rotate(x, coding) * _row(stats, GAIN, coding) + _row(stats, MEAN, coding)
+    return rotate(x, coding) * _row(stats, SIGN, coding).clone()  # autograd keeps it past the next store
 
 
-def enter_queries(q: Tensor, frame: Tensor | None, coding: Coding) -> tuple[Tensor, Tensor | float]:
+def enter_queries(q: Tensor, stats: Tensor | None, coding: Coding) -> tuple[Tensor, Tensor | float]:
     """Queries for packed keys, and what the keys' mean adds to their logits."""
-    if frame is None:
+    if stats is None:
         return q, 0.0
-    frame = frame.clone()  # autograd keeps it past the next store
-    return rotate(q * _row(frame, GAIN, coding), coding), (q * _row(frame, MEAN, coding)).sum(-1, keepdim=True)
+    stats = stats.clone()  # autograd keeps it past the next store
+    return rotate(q * _row(stats, GAIN, coding), coding), (q * _row(stats, MEAN, coding)).sum(-1, keepdim=True)
 
 
 def measure(keys: list[tuple[Tensor, Tensor]], stats: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and gain, [batch, heads, dim]. Each block of keys comes with the mask of the tokens that count."""
 
     def moment(mean: Tensor, order: int) -> Tensor:
-        parts = (torch.where(real[:, None, :, None], k - mean[:, :, None], 0) for k, real in keys)
+        parts = (torch.where(real[..., None], k - mean[:, :, None], 0) for k, real in keys)
         return torch.stack([part.pow(order).sum(2) for part in parts]).sum(0)
 
     query_power = stats[:, :, QUERY_POWER]
-    count = torch.cat([real for _, real in keys], 1).sum(1)[:, None, None]
+    count = torch.cat([real for _, real in keys], 2).sum(2, keepdim=True)
     mean = moment(torch.zeros_like(query_power), 1) / count
     mean = mean * torch.where(stats[:, :, KEEPS_MEAN] > 0, 1, count / (count + HORIZON))
     key_power = moment(mean, 2)

@@ -1,9 +1,10 @@
-"""The packing frame inside a kernel; see `ops.reference.frame`."""
+"""The quantization statistics inside a kernel; see `ops.reference.stats`."""
 
 import triton
 import triton.language as tl
 
 from .. import state as names
+from .addresses import entry_of
 from .common import T
 
 MEAN, GAIN, QUERY_POWER = map(tl.constexpr, (names.MEAN, names.GAIN, names.QUERY_POWER))
@@ -11,9 +12,9 @@ SIGN, PARTNER, KEEPS_MEAN = map(tl.constexpr, (names.SIGN, names.PARTNER, names.
 
 
 @triton.jit
-def frame_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr) -> T:
+def stats_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr) -> T:
     width: tl.constexpr = SPEC.k.dim if SPEC.k.dim > SPEC.v.dim else SPEC.v.dim
-    return state.frame + (head.to(tl.int64) * 6 + ROW) * width
+    return state.quant_stats + (entry_of(state.stats_index, head, SPEC) * 6 + ROW) * width
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def load_row(state: T, head: T, ROW: tl.constexpr, SPEC: tl.constexpr, WIDTH: tl
     """[1, WIDTH], neutral past the last channel."""
     channels = tl.arange(0, WIDTH)[None, :]
     dim: tl.constexpr = SPEC.v.dim if ROW == SIGN else SPEC.k.dim
-    return tl.load(frame_row(state, head, ROW, SPEC) + channels, channels < dim, 1.0 if ROW == GAIN else 0.0)
+    return tl.load(stats_row(state, head, ROW, SPEC) + channels, channels < dim, 1.0 if ROW == GAIN else 0.0)
 
 
 @triton.jit
@@ -35,7 +36,7 @@ def rotate(x: T, BLOCK: tl.constexpr) -> T:
     """The Hadamard transform of each block of channels, by butterflies: it needs no matrix in memory."""
     rows: tl.constexpr = x.shape[0]
     width: tl.constexpr = x.shape[1]
-    for stage in tl.static_range(8):
+    for stage in tl.static_range(9):
         if (1 << stage) < BLOCK:
             pairs = tl.reshape(x, (rows * width >> (stage + 1), 2, 1 << stage))
             twice_second = tl.arange(0, 2)[None, :, None] * 2.0

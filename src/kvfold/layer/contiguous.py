@@ -1,0 +1,46 @@
+"""The store of the static, growable and ring layouts: each sequence is one page, of its own."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..eviction.evictor import Description
+from ..eviction.moving import View
+from ..ops.pages import storage_of
+from ..ops.state import Sequences
+from . import buffers
+from .buffers import LENGTH, QUANTIZED_END
+from .changes import Mark
+from .kind import LayerSpec
+from .store import Store
+
+
+class ContiguousStore(Store):
+    def describe_slots(self, spec: LayerSpec, slots: int) -> Description:
+        return buffers.describe_slots(spec, self.kind.fields(spec), slots)
+
+    def copy(self, slots: int) -> "ContiguousStore":
+        return self.around(
+            self, buffers.first_slots(self.tensors, self.require_spec("This").kv, min(slots, self.capacity)), slots
+        )
+
+    @classmethod
+    def around(cls, origin: Store, tensors: Mapping[str, Tensor], slots: int) -> "ContiguousStore":
+        """A scratch store like `origin`, with copies of these tensors in `slots` slots."""
+        twin, spec = cls(origin.settings, {}, Mark()), origin.require_spec("This")
+        description = buffers.describe_sequences(spec) | twin.describe_slots(spec, slots)
+        with torch.no_grad():
+            twin.install(spec, {name: buffers.padded(tensors[name], shape) for name, (shape, _) in description.items()})
+        twin.shortest, twin.longest, twin.even_heads = origin.shortest, origin.longest, origin.even_heads
+        return twin
+
+    def _count_slots(self) -> int:
+        return self.tensors["key_codes"].shape[1 if self.layout.token_major else 2]
+
+    def _make_view(self) -> View:
+        kv, counters = self.require_spec("This").kv, self.tensors["counters"]
+        sequences = Sequences(
+            counters[..., LENGTH], None, counters[..., QUANTIZED_END], advances=True, even_heads=self.even_heads
+        )
+        return storage_of(kv, buffers.heads_first(self.tensors, kv)), sequences

@@ -1,0 +1,67 @@
+"""The operations of a back end. `ops.reference` defines their results; `ops.state` describes their arguments."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .state import Attended, Bounds, Chunk, Partial, QueryRing, Sequences, Softmax, Spec, Storage
+
+
+class Backend(Protocol):
+    """None reads the device from the host. An axis of `heads` in an argument may be 1, to serve every head."""
+
+    # Whether PyTorch's SDPA beats this back end's own attention where it can serve.
+    PREFERS_SDPA: bool
+
+    def step(
+        self, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
+    ) -> Attended:
+        """Attention of up to FEW queries a sequence over what is stored and the chunk; with `write_kv`, `store`.
+
+        If the chunk has no keys, its queries' own tokens are the newest stored.
+        """
+
+    def store(self, storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
+        """Pack the chunk's real tokens into the slots after each length. A head that would pass a limit takes none."""
+
+    def unpack(
+        self, storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Keys and values [sequences, heads, tokens, dim] at [sequences, heads, tokens] positions; zeros at -1."""
+
+    def unpack_side(
+        self, storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype, is_key: bool
+    ) -> Tensor:
+        """One half of `unpack`."""
+
+    def attend_block(
+        self, spec: Spec, chunk: Chunk, block: tuple[Tensor, Tensor] | None, spans: Tensor, softmax: Softmax,
+        total: Partial,
+    ) -> Partial:  # fmt: skip
+        """Add to `total` the attention over a block of decoded keys and values, or else over the chunk's own.
+
+        `spans` is [sequences, heads, 3]: the position of the first query, of the first key, and past the last key.
+        """
+
+    def compact(self, target: Storage, targets: Sequences, source: Storage, sources: Sequences, picks: Tensor) -> None:
+        """Slot i of each head takes the bytes of slot `picks[sequence, head, i]`, unless that is -1.
+
+        Picks rise, and the two storages may be the same.
+        """
+
+    def remember(self, ring: QueryRing, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
+        """Keep the chunk's newest queries. Call it before the chunk is stored."""
+
+    def received(self, q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, power: int) -> Tensor:
+        """[batch, heads, tokens]: each key's attention weights, raised to `power` and summed over the queries.
+
+        Query i sees the first `reach[sequence, head, i]` keys. Each run of `merged` query heads counts as one, with
+        their largest logit.
+        """
+
+    def alignment(self, k: Tensor, inverse: Tensor) -> Tensor:
+        """[batch, heads, tokens]: u . sum(u), for the unit keys u = k * inverse."""
+
+    def last_similar(self, k: Tensor, inverse: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
+        """For each key, the newest other one whose cosine with it is above `threshold`, or key 0; and that cosine."""

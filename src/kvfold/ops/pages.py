@@ -1,0 +1,53 @@
+"""Pages that are each one run of bytes, so that an owner can copy or zero them without knowing the format.
+
+    | key codes | key scales | key zeros | value codes | value scales | value zeros |
+
+Each part is [heads, page_size, width], and a format lacks the parts that it does not need.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .state import AFFINE, EXACT, FP8, Coding, Side, Spec, Storage
+
+# The width and dtype of each part of a token's record, by names such as "key_codes".
+Fields = Mapping[str, tuple[int, torch.dtype]]
+
+
+def fields_of(spec: Spec, dtype: torch.dtype) -> Fields:
+    sides = (("key", spec.k), ("value", spec.v))
+    return {f"{side}_{name}": x for side, coding in sides for name, x in _side_fields(coding, dtype).items()}
+
+
+def _side_fields(coding: Coding, dtype: torch.dtype) -> Fields:
+    if coding.kind == EXACT:
+        return {"codes": (coding.dim, dtype)}
+    if coding.kind == AFFINE:
+        return {"codes": (2 * coding.words, torch.int8), "scales": (1, torch.float32), "zeros": (1, torch.int8)}
+    # bf16 scales cover the range of every input dtype, which fp16 would not.
+    scales = (1, torch.float32) if coding.kind == FP8 else (2, torch.bfloat16)
+    return {"codes": (2 * coding.words, torch.uint8), "scales": scales}
+
+
+def token_bytes(fields: Fields) -> int:
+    """Of one token of one head."""
+    return sum(width * dtype.itemsize for width, dtype in fields.values())
+
+
+def carve(memory: Tensor, fields: Fields, heads: int, page_size: int) -> dict[str, Tensor]:
+    """[pages, heads, page_size, width] views of uint8 [pages, heads * page_size * token_bytes]."""
+    views, start = {}, 0
+    for name, (width, dtype) in fields.items():
+        stop = start + heads * page_size * width * dtype.itemsize
+        views[name], start = memory[:, start:stop].view(dtype).unflatten(1, (heads, page_size, width)), stop
+    return views
+
+
+def storage_of(spec: Spec, tensors: Mapping[str, Tensor]) -> Storage:
+    """From `carve`'s views, and the residual tokens and statistics under the names that saved files use."""
+    get = tensors.get
+    keys = Side(tensors["key_codes"], get("key_scales"), get("key_zeros"), get("key_exact"))
+    values = Side(tensors["value_codes"], get("value_scales"), get("value_zeros"), get("value_exact"))
+    return Storage(spec, keys, values, get("frame"))
