@@ -175,6 +175,7 @@ def test_a_conversion_may_not_break_max_bytes(is_empty):
     cache = kvfold.for_model(model, "int8", max_tokens=1000, max_bytes="1MB")
     cache = cache if is_empty else filled(model, cache=cache)
     with pytest.raises(CacheError, match=r"max_bytes.*exact"):
-        cache.require_convertible("exact")
+        kvfold.convert(cache, "exact")
+    assert cache.format.name == "int8"
     kvfold.convert(cache, "int4")
     assert cache.format.name == "int4"

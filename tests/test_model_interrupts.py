@@ -15,7 +15,7 @@ from kvfold import CacheError, Format
 from models import HYBRID, MIXED, prompt, tiny
 from oracle import DEVICE
 
-WATCHED = str(Path(kvfold.__file__).parent / "hf")
+WATCHED = str(Path(kvfold.__file__).parent)
 PACKED = Format("int4", sinks=1, recent=2)
 
 
@@ -89,6 +89,7 @@ CASES = [
 @torch.no_grad()
 def test_an_interrupt_at_any_line(subject, verb):
     inputs = prompt(9, 9 if subject == "encoder-decoder" else 6)  # BART would need its padding mask at every step
+    folder = f"{WATCHED}/hf" if subject in ("shared", "recurrent") else WATCHED  # their layers run nothing new
     subject, choices = SUBJECTS[subject](), random.Random(0)
     start, step = subject.cache(), prompt(1, 1, 1, 1)["input_ids"]
     first = subject.feed(start, inputs["input_ids"], attention_mask=inputs["attention_mask"])
@@ -113,6 +114,7 @@ def test_an_interrupt_at_any_line(subject, verb):
     done = start.fork()
     times, allowed, refused = interrupting(lambda: act(done)), [state(start.fork()), state(done)], []
     assert allowed[0] != allowed[1]
+    times = {line: counts for line, counts in times.items() if Path(line[0]).is_relative_to(folder)}
     for line, counts in times.items():
         cache = start.fork()
         error = choices.choice([KeyboardInterrupt, torch.OutOfMemoryError])
