@@ -24,6 +24,12 @@ class ChunkCache(LayerList[ChunkLayer]):
             for layer in self:
                 layer._finish()
 
+    def reset(self) -> None:
+        """Forget the video, and keep the memory for the next."""
+        with changing(*(layer._mark for layer in self), from_scratch=True):
+            for layer in self:
+                layer._clear()
+
     def save(self, path: File) -> None:
         """Write the cache to a file, atomically, active chunks included. `kvfold.load(path)` opens it."""
         write(path, snapshot(self))

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..errors import CacheError
 from ..eviction import Evictor
 from ..formats import Format
-from ..layer import Commit, KVLayer, buffers
+from ..layer import Commit, KVLayer, buffers, checks
 from ..layer.conversion import become
 from ..layouts import Layout
 from ..ops.addresses import lengths_of
@@ -27,6 +27,11 @@ class History(KVLayer):
             self.compressor = Evictor(ranking, slots := layout.slots_for(1), None, self.store.tensors)
             # `nbytes` promises 4 bytes a slot for positions, and the evictor's two counters are among those.
             self.compressor.most_scored = max(slots - 2, ranking.budget)
+
+    def require_served(self, like: Tensor) -> None:
+        """Refuse a dtype or a device before any change begins."""
+        checks.supported_dtype(like.dtype)
+        self.kind.backend_name(self._backend, like.device, False)
 
     def allocate_compressor(self) -> None:
         spec = self.store.require_spec("This")

@@ -102,11 +102,12 @@ class ChunkLayer(ChunkStorage):
                 f"Pass the last {k.shape[2] % size} as part of the first generated chunk."
             )
         line.require_room(0, k.shape[2] // size)
-        out = q.new_empty(*q.shape[:3], v.shape[3])
-        for chunk in range(k.shape[2] // size):
-            span = slice(chunk * size, (chunk + 1) * size)
-            out[:, :, span] = self._run(spec, q[:, :, span], k[:, :, span], v[:, :, span], chunk, scale)
-            self.finish(chunk)
+        out, scale = q.new_empty(*q.shape[:3], v.shape[3]), checks.softmax(q, scale, None, None).scale
+        with changing(self._mark):
+            for chunk in range(k.shape[2] // size):
+                span = slice(chunk * size, (chunk + 1) * size)
+                out[:, :, span] = self._run(spec, q[:, :, span], k[:, :, span], v[:, :, span], chunk, scale)
+                self._finish()
         return self._outward(out)
 
     def finish(self, chunk: int) -> None:
@@ -140,12 +141,17 @@ class ChunkLayer(ChunkStorage):
     def reset(self) -> None:
         """Forget the video, and keep the memory for the next."""
         with changing(self._mark, from_scratch=True):
-            self._history.reset()
-            self._timeline.ids, self._timeline.clean = [], 0
+            self._clear()
 
     def fork(self) -> Self:
         """An independent copy."""
         return copy.deepcopy(self)
+
+    def _clear(self) -> None:
+        self._history.reset()
+        if self._mark.depth > 1:  # after an interrupt, some tensors may be missing or of another dtype
+            self._history.store.install(None, {})
+        self._timeline.ids, self._timeline.clean = [], 0
 
     def _require_finishable(self, chunk: int) -> None:
         self._mark.require_clear()
@@ -165,6 +171,7 @@ class ChunkLayer(ChunkStorage):
         # The history cannot judge alone: a packed one is empty while the first chunk is active.
         if self._timeline.ids and spec != self._spec:
             raise CacheError(checks.mismatch(self._spec, spec))
+        self._history.require_served(k)
         self._history.kind.require_queries(q, spec, k.shape[2])
         return q, k, v, spec
 

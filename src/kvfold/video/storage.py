@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Format
-from ..layer import Commit, LayerSpec, Mark
+from ..layer import Commit, LayerSpec, Mark, changing
 from ..layer.buffers import Description
 from ..layouts import Ring, Static
 from .history import History
@@ -44,10 +44,16 @@ class ChunkStorage(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to()`, `.half()` and the like. The active chunks follow the history."""
-        if self._history._apply(fn).store.spec is not None:
-            with torch.inference_mode(False):
-                for name, (_, dtype) in self._describe(self._spec).items():
-                    setattr(self, name, self.get_buffer(name).to(self._spec.device, dtype))
+        if (spec := self._history.store.spec) is None:
+            return self
+        like = fn(torch.empty(0, dtype=spec.dtype, device=spec.device))
+        if (like.dtype, like.device) != (spec.dtype, spec.device):
+            self._mark.require_clear()
+            self._history.require_served(like)
+            with changing(self._mark), torch.inference_mode(False):
+                self._history._apply(fn)
+                for name in self._describe(spec):
+                    setattr(self, name, self.get_buffer(name).to(like))
         return self
 
     @property
@@ -76,7 +82,8 @@ class ChunkStorage(nn.Module):
         """For one more chunk. A ring needs nothing: what it has dropped is not read, and is overwritten later."""
         line = self._timeline
         if not line.ids and spec != self._history.store.spec:
-            self._allocate(spec)
+            with changing(self._mark):
+                self._allocate(spec)
         if not isinstance(self._policy, Compress) or len(line.ids) < line.max_chunks:
             return None
         return self._history.plan_compression(
