@@ -41,7 +41,8 @@ def carve(memory: Tensor, fields: Fields, heads: int, page_size: int) -> dict[st
     views, start = {}, 0
     for name, (width, dtype) in fields.items():
         stop = start + heads * page_size * width * dtype.itemsize
-        views[name], start = memory[:, start:stop].view(dtype).unflatten(1, (heads, page_size, width)), stop
+        with torch.inference_mode(False):  # a view of another dtype that is made in it could not be written outside it
+            views[name], start = memory[:, start:stop].view(dtype).unflatten(1, (heads, page_size, width)), stop
     return views
 
 
