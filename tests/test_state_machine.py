@@ -1,5 +1,6 @@
-"""Any mix of writes, crops, reorders, forks, resets, reloads and conversions, against plain lists of tensors."""
+"""Any mix of writes, evictions and verbs, in any layout, against plain lists of tensors."""
 
+import math
 import tempfile
 from pathlib import Path
 
@@ -10,19 +11,28 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import kvfold
-from kvfold import Cache, CacheError, Growable, KVLayer, Ring, Static
-from oracle import DEVICE, assert_unchanged, check_write, snapshot, tokens, window_of
+from kvfold import RKV, Auto, Cache, CacheError, Growable, KeyDiff, KVLayer, Paged, Pool, Ring, Static, Streaming
+from oracle import DEVICE, assert_close, assert_unchanged, check_write, dense, snapshot, tokens, window_of
 from strategies import backends, formats, layouts
 
-# How far a vector may be from the original, as a share of its length. A wrong token would be at 1.4.
-SLOP = {"exact": 0, "fp8": 0.15, "int8": 0.04, "plain-int8": 0.04, "int4": 0.6, "k8v4": 0.6, "k4v2": 0.95}
+# How far a vector may be from the original, as a share of its length. Zeros would be at 1, and a wrong token at 1.4.
+SLOP = {"exact": 0, "fp8": 0.08, "int8": 0.02, "plain-int8": 0.02, "int4": 0.25, "k8v4": 0.2, "k4v2": 0.55}
+BUDGET, SINKS, RECENT, INTERVAL = 18, 2, 8, 2
+POLICIES = [kind(BUDGET, sinks=SINKS, recent=RECENT, interval=INTERVAL) for kind in (Auto, RKV, KeyDiff, Streaming)]
+PAGED = "paged"  # stands for a layout in the run's own pool
 
 
 class Row:
-    """Every token that a row has seen, and the set of those that it must still hold."""
+    """Every token that a row has seen, and the set of those that it must still hold.
 
-    def __init__(self, vectors=(), held=()):
-        self.vectors, self.held = list(vectors), set(held)
+    After an eviction, a crop may take only the newest `unbroken`.
+    """
+
+    def __init__(self, vectors=(), held=(), unbroken=math.inf):
+        self.vectors, self.held, self.unbroken = list(vectors), set(held), unbroken
+
+    def copy(self):
+        return Row(self.vectors, self.held, self.unbroken)
 
     def needs(self, length, layout):
         window, sinks = getattr(layout, "window", None) or length, getattr(layout, "sinks", 0)
@@ -35,21 +45,36 @@ class Row:
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(format=formats, layout=layouts, backend=backends)
-    def start(self, format, layout, backend):
+    @initialize(
+        format=formats,
+        layout=st.booleans().flatmap(lambda is_paged: st.just(PAGED) if is_paged else layouts),
+        policy=st.sampled_from([None] * 4 + POLICIES),
+        backend=backends,
+    )
+    def start(self, format, layout, policy, backend):
         torch.manual_seed(0)
-        self.layer, self.rows, self.parent = KVLayer(format, layout, backend=backend), [Row(), Row()], None
+        self.pool = Pool(1000, 16)
+        layout = Paged(self.pool) if layout == PAGED else layout
+        self.policy = None if getattr(layout, "window", None) else policy
+        self.layer = KVLayer(format, layout, self.policy, backend=backend)
+        self.rows, self.parent = [Row(), Row()], None
+
+    def evicts_in(self, layout):
+        return self.policy is not None and not getattr(layout, "window", None)
 
     def refuses(self, action):
-        before = snapshot(self.layer)
+        before, held = snapshot(self.layer), self.layer.read()
         with pytest.raises(CacheError):
             action()
         assert_unchanged(self.layer, before)
+        assert all(map(torch.equal, self.layer.read(), held))
 
     @rule(count=st.sampled_from([1, 1, 3, 20, 70]), padded=st.booleans())
     def write(self, count, padded):
         q, k, v = tokens(count, len(self.rows), heads=(2, 1), dim=32)
         valid = torch.rand(len(self.rows), count).to(DEVICE) < (0.6 if padded else 1)
+        if self.evicts_in(self.layer.layout):
+            return self.write_and_evict(q, k, v, valid, padded)
         longest = max(len(row.vectors) + int(real.sum()) for row, real in zip(self.rows, valid, strict=True))
         if longest > getattr(self.layer.layout, "capacity", longest):
             return self.refuses(lambda: self.layer(q, k, v, valid))
@@ -59,26 +84,63 @@ class Machine(RuleBasedStateMachine):
             row.vectors += list(vectors[real])
             row.trim(self.layer.layout)
 
+    def write_and_evict(self, q, k, v, valid, padded):
+        """The policy chooses the survivors, within the rules. A step evicts first, and a longer write last."""
+        before, is_step = [x.clone() for x in self.layer.read()], q.shape[2] == 1
+        out = self.layer(q, k, v, valid if padded else None)
+        for index, (row, real, now) in enumerate(zip(self.rows, valid, self.layer.read()[2][:, 0], strict=True)):
+            own = [x[index : index + 1, :, real] for x in (q, k, v)]
+            new, held = set(range(len(row.vectors), len(row.vectors) + int(real.sum()))), set(now.tolist()) - {-1}
+            candidates, kept = (sorted(row.held), held - new) if is_step else (sorted(row.held | new), held)
+            assert new <= held or not is_step
+            assert set(candidates[:SINKS] + candidates[-RECENT:]) <= kept <= set(candidates)
+            assert len(kept) in {min(len(candidates), BUDGET), len(candidates) if is_step else None}
+            assert len(held) <= BUDGET + INTERVAL
+            keys, values = own[1:]
+            if seen := [slot for slot, j in enumerate(sorted(row.held)) if j in kept or not is_step]:
+                keys, values = (torch.cat([before[i][index : index + 1, :, seen], own[i + 1]], 2) for i in (0, 1))
+            assert_close(out[index : index + 1, :, real], dense(own[0], keys, values))
+            row.unbroken = RECENT + len(new) * is_step if len(kept) < len(candidates) else row.unbroken + len(new)
+            row.vectors, row.held = row.vectors + list(torch.cat(own[1:], 3)[0, 0]), held
+
+    @precondition(lambda self: self.evicts_in(self.layer.layout))
+    @rule(padded=st.booleans())
+    def step_past_an_eviction(self, padded):
+        for _ in range(INTERVAL + 1):
+            self.write(1, padded)
+
     @rule(count=st.sampled_from([1, 2, 5, 30, 80]))
     def crop(self, count):
         left = [max(len(row.vectors) - count, 0) for row in self.rows]
         is_whole = all(row.needs(n, self.layer.layout) <= row.held for row, n in zip(self.rows, left, strict=True))
+        if self.evicts_in(self.layer.layout):
+            is_whole = all(count <= row.unbroken for row in self.rows)
         if not is_whole or count > max(len(row.vectors) for row in self.rows):
             return self.refuses(lambda: self.layer.crop(-count))
         self.layer.crop(-count)
-        self.rows = [Row(row.vectors[:n], row.held & set(range(n))) for row, n in zip(self.rows, left, strict=True)]
+        self.rows = [
+            Row(row.vectors[:n], row.held & set(range(n)), row.unbroken - count)
+            for row, n in zip(self.rows, left, strict=True)
+        ]
 
     @precondition(lambda self: self.layer.lengths)
     @rule(picks=st.lists(st.integers(0, 5), min_size=1, max_size=3))
     def reorder(self, picks):
         picks = [pick % len(self.rows) for pick in picks]
         self.layer.reorder(picks)
-        self.rows = [Row(self.rows[pick].vectors, self.rows[pick].held) for pick in picks]
+        self.rows = [self.rows[pick].copy() for pick in picks]
+
+    @precondition(lambda self: len(self.rows) < 3 and any(self.layer.lengths))
+    @rule()
+    def join(self):
+        self.layer.join(self.layer.fork())
+        self.rows += [row.copy() for row in self.rows]
 
     @rule()
     def fork(self):
-        self.parent = self.layer, snapshot(self.layer)
-        self.layer = self.layer.fork()
+        parent, held = self.layer, self.layer.read()
+        self.layer = parent.fork()
+        self.parent = parent, snapshot(parent), held
 
     @precondition(lambda self: any(len(row.vectors) > 60 for row in self.rows))
     @rule()
@@ -90,15 +152,23 @@ class Machine(RuleBasedStateMachine):
     def reload(self):
         with tempfile.TemporaryDirectory() as folder:
             Cache([self.layer]).save(Path(folder, "cache"))
-            (loaded,) = kvfold.load(Path(folder, "cache"), device=DEVICE, backend=self.layer.backend)
+            pool = self.pool if isinstance(self.layer.layout, Paged) else None
+            (loaded,) = kvfold.load(Path(folder, "cache"), pool=pool, device=DEVICE, backend=self.layer.backend)
         assert all(map(torch.equal, loaded.read(), self.layer.read()))
         self.layer = loaded
 
     @rule(
-        layout=st.sampled_from([Growable(), Static(100), Ring(6, 1, 2), Ring(40, 0, 5, token_major=True), Growable(20)])
+        layout=st.sampled_from(
+            [Growable(), Static(100), Ring(6, 1, 2), Ring(40, 0, 5, token_major=True), Growable(20), PAGED]
+        )
     )
     def convert(self, layout):
-        lengths = [len(row.vectors) for row in self.rows]
+        layout, lengths = Paged(self.pool) if layout == PAGED else layout, [len(row.vectors) for row in self.rows]
+        if self.evicts_in(self.layer.layout) and self.evicts_in(layout):
+            return kvfold.convert(self.layer, layout=layout)
+        has_evicted = any(row.unbroken < math.inf for row in self.rows)
+        if has_evicted or (self.evicts_in(layout) and max(lengths) > BUDGET + INTERVAL):
+            return self.refuses(lambda: kvfold.convert(self.layer, layout=layout))
         is_whole = all(row.needs(n, layout) <= row.held for row, n in zip(self.rows, lengths, strict=True))
         if not is_whole or max(lengths) > getattr(layout, "capacity", 10**6):
             return self.refuses(lambda: kvfold.convert(self.layer, layout=layout))
@@ -113,7 +183,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def holds_what_the_lists_do(self):
         if self.parent:
-            assert_unchanged(*self.parent)
+            assert_unchanged(*self.parent[:2])
+            assert all(map(torch.equal, self.parent[0].read(), self.parent[2]))  # pages are no buffers of a layer
         if not any(row.vectors for row in self.rows):
             assert not any(self.layer.lengths)
             return
@@ -131,4 +202,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=50, stateful_step_count=25)
+TestMachine.settings = settings(max_examples=70, stateful_step_count=25)

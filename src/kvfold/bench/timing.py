@@ -11,7 +11,8 @@ Row = dict[str, str | int | float | None]
 # Calls of a timed function at the most, warm-up included, so that callers can leave room for its writes.
 CALLS = 64
 # The relative error allowed in attention over Gaussian tokens: about twice what each format's rounding gives.
-TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08, "k8v4": 0.2, "int4": 0.3, "k4v2": 0.9}
+# k4v2 gives up to 0.4, and twice that would be too near the 1 of an output of zeros.
+TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08, "k8v4": 0.2, "int4": 0.3, "k4v2": 0.5}
 
 
 def now(device: torch.device) -> float:
