@@ -104,6 +104,20 @@ def test_a_compiled_layer_has_one_decode_graph(layout, own_attention):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize(("layout", "policy"), [(Static(256), None), (Growable(), kvfold.Auto(32, recent=8))], ids=str)
+@torch.no_grad()
+def test_prefills_of_any_length_share_one_graph(layout, policy):
+    torch._dynamo.reset()
+    block, counter = Block(KVLayer("int4", layout, policy), False), CompileCounterWithBackend("aot_eager")
+    twin, call = copy.deepcopy(block), torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    for length in (5, 17, 64):
+        block.cache.reset(), twin.cache.reset()
+        for count in (length, 1, 1, length + 2, 1):
+            x = torch.randn(1, count, 32)
+            assert_close(call(x), twin(x))
+        assert counter.frame_count == 2  # the other is the decode step's
+
+
 @pytest.mark.parametrize(
     ("model_type", "config", "max_tokens", "compiler", "steps"),
     [("llama", {}, 256, "inductor", 100), ("gemma2", MIXED, None, "aot_eager", 20)],
@@ -114,17 +128,21 @@ def test_a_compiled_model_decodes_from_one_graph(model_type, config, max_tokens,
     model, counter = tiny(model_type, **config), CompileCounterWithBackend(compiler)
     cache, twin = (kvfold.for_model(model, "int4", max_tokens=max_tokens) for _ in range(2))
     step = torch.compile(model.forward, fullgraph=True, backend=counter)
+    prefills = CompileCounterWithBackend("aot_eager")
+    prefill = torch.compile(lambda *args, **kw: model(*args, **kw), fullgraph=True, backend=prefills)
     for length in (5, 17, 64):
         ids = prompt(length + steps)["input_ids"]
         for each in (cache, twin):
             each.reset()
-            model(ids[:, :length], past_key_values=each)
+        torch._dynamo.maybe_mark_dynamic(start := ids[:, :length].clone(), 1)
+        ours, theirs = prefill(start, past_key_values=cache), model(start, past_key_values=twin)
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=0.05, rtol=0)
         for token in ids[0, length:].view(-1, 1, 1):
             ours, theirs = step(token.clone(), past_key_values=cache), model(token, past_key_values=twin)
             # Fused arithmetic rounds differently, which may tip a code.
             torch.testing.assert_close(ours.logits, theirs.logits, atol=0.05, rtol=0)
         assert cache.get_seq_length() == length + steps
-    assert counter.frame_count == 1
+    assert counter.frame_count == prefills.frame_count == 1
 
 
 def test_a_compiled_model_runs_under_autograd_and_refuses_backward():

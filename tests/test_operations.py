@@ -72,19 +72,23 @@ class Engine:
             for head in heads:
                 written[head] += pair[:, head]
 
-    def held(self):
-        """Keys and values side by side, for each sequence and head, as the reference reads them."""
+    def held(self, compares=True):
+        """Keys and values side by side, for each sequence and head, as the reference reads them.
+
+        With `compares`, the back end must read the same. That is slow in the interpreter, so it is left for the end.
+        """
         lengths = self.sequences.lengths
         positions = torch.arange(8 * PAGE, device=DEVICE)
         positions = torch.where(positions < lengths[..., None], positions, -1)
         both = torch.cat(reference.unpack(self.storage, self.sequences, positions, F32), 3)
-        assert_close(torch.cat(self.backend.unpack(self.storage, self.sequences, positions, F32), 3), both)
+        if compares:
+            assert_close(torch.cat(self.backend.unpack(self.storage, self.sequences, positions, F32), 3), both)
         return [[x[:count] for x, count in zip(*row, strict=True)] for row in zip(both, lengths.tolist(), strict=True)]
 
     def oracle(self, q, k, v, counts, softcap=None, sink_logits=None):
         """One query head of one sequence at a time, in fp64."""
         out, lse = q.new_zeros(q.shape, dtype=torch.float64), q.new_zeros(q.shape[:2], dtype=torch.float64)
-        for history, start, count in zip(self.held(), accumulate(counts, initial=0), counts, strict=False):
+        for history, start, count in zip(self.held(False), accumulate(counts, initial=0), counts, strict=False):
             own = slice(start, start + count)
             for head in range(HEADS * GROUP):
                 new = torch.cat([k, v], 2)[own, head // GROUP]
