@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .cache import Cache
     from .errors import CacheError
     from .formats import Format, Rotary
-    from .hf import for_model, generate
+    from .hf import Profile, calibrate, compress, for_model, generate
     from .layer import KVLayer, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
@@ -27,11 +27,14 @@ __all__ = [
     "Paged",
     "Policy",
     "Pool",
+    "Profile",
     "Ring",
     "Rotary",
     "SnapKV",
     "Static",
     "Streaming",
+    "calibrate",
+    "compress",
     "convert",
     "for_model",
     "generate",
@@ -46,7 +49,7 @@ _HOMES = {
     "cache": ("Cache",),
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
-    "hf": ("for_model", "generate"),
+    "hf": ("Profile", "calibrate", "compress", "for_model", "generate"),
     "layer": ("KVLayer", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),

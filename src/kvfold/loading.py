@@ -1,5 +1,6 @@
 """`kvfold.load`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from .cache import Cache, restore_layer
 from .errors import CacheError
 from .formats import Format
 from .io import files
-from .layouts import Pool
+from .layouts import Pool, by_layer
 from .policies import Policy
 from .video import ChunkCache
 from .video.saving import restore as restore_video
@@ -19,8 +20,8 @@ def load(
     path: files.File,
     model: nn.Module | None = None,
     *,
-    format: str | Format | None = None,
-    policy: Policy | None = None,
+    format: str | Format | Sequence[str | Format] | None = None,
+    policy: Policy | Sequence[Policy | None] | None = None,
     pool: Pool | None = None,
     device: torch.device | str = "cpu",
     backend: str | None = None,
@@ -29,32 +30,38 @@ def load(
 
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
     devices. Without one it is a `Cache`, or a `video.ChunkCache`, on `device`. A `format` or a `policy`, if given,
-    must be the file's; a policy of your own class must be given. Paged layers are saved as growable ones, and with
+    must be the file's, and may be a list by layer; a policy of your own class must be given.
+    Paged layers are saved as growable ones, and with
     a `pool` every growable layer without a window is put into it. Their bits need pages of the same size.
     """
     _require_arguments(policy, pool, device, backend)
     with files.reading(path) as saved:
+        if "profile" in saved.description:
+            raise CacheError("It is a profile, not a saved cache. Open it with kvfold.Profile.load.")
         is_video = "video" in saved.description
         if is_video and (model, policy, pool) != (None, None, None):
             raise CacheError("It is a video cache, which takes no model, policy or pool.")
         entries = saved.description["layers"]
-        for found in (Format(**entry["format"]) for entry in entries):
-            if format not in (None, found, found.name):
-                raise CacheError(f"It is stored as {found}, not {format!r}. Load it as it is, then kvfold.convert it.")
+        policies = by_layer("policies", policy, len(entries))
+        formats: list[Any] = by_layer("formats", format, len(entries))
+        for entry, asked in zip(entries, formats, strict=True):
+            if asked not in (None, found := Format(**entry["format"]), found.name):
+                raise CacheError(f"It is stored as {found}, not {asked!r}. Load it as it is, then kvfold.convert it.")
         if policy is not None and not any(entry["policy"] for entry in entries):
             raise CacheError(f"It was saved without a policy, so it cannot go on with {policy}.")
         if is_video:
             return ChunkCache(restore_video(saved, device, backend))
         if model is None:
-            return Cache(restore_layer(saved, index, device, backend, policy, pool) for index in range(len(entries)))
+            return Cache(restore_layer(saved, index, device, backend, own, pool) for index, own in enumerate(policies))
         from .hf.loading import restore
 
-        return restore(saved, model, backend, policy, pool)
+        return restore(saved, model, backend, policies, pool)
 
 
 def _require_arguments(policy: object, pool: object, device: Any, backend: object) -> None:
     """Once the file is open, whatever goes wrong is blamed on it."""
-    for name, value, kind in (("policy", policy, Policy), ("pool", pool, Pool), ("backend", backend, str)):
+    policies = [("policy", x, Policy) for x in (policy if isinstance(policy, list | tuple) else [policy])]
+    for name, value, kind in (*policies, ("pool", pool, Pool), ("backend", backend, str)):
         if value is not None and not isinstance(value, kind):
             raise CacheError(f"{name} must be a {kind.__name__} or None, not {value!r}.")
     try:

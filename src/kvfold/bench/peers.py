@@ -47,6 +47,13 @@ def attend_time(layers: Sequence[KVLayer], q: Tensor) -> float:
     return microseconds([functools.partial(layer.attend, q) for layer in layers], q.device)
 
 
+def over_held(layer: KVLayer, q: Tensor) -> Tensor:
+    """SDPA of one query a head over what the layer holds, however long each head is."""
+    keys, values, positions = layer.read()
+    mask = (positions >= 0).repeat_interleave(q.shape[1] // keys.shape[1], 1)[:, :, None]
+    return sdpa(q, keys, values, mask, enable_gqa=True)
+
+
 def best_sdpa(q: Tensor, pairs: Sequence[Sequence[Tensor]]) -> tuple[str, float, Tensor]:
     """The fastest way that SDPA has to attend as the newest tokens: its name, microseconds, and first output."""
     tokens, held = q.shape[2], pairs[0][0].shape[2]

@@ -64,6 +64,7 @@ Budget = Annotated[
 class Suite(enum.StrEnum):
     attention = "attention"
     lengths = "lengths"
+    uneven = "uneven"
     drafts = "drafts"
     heads = "heads"
     writes = "writes"
@@ -75,15 +76,17 @@ class Suite(enum.StrEnum):
     mla = "mla"
     paging = "paging"
     throughput = "throughput"
+    compress = "compress"
     video = "video"
     cpu = "cpu"
     quality = "quality"
     eviction = "eviction"
     endless = "endless"
+    facts = "facts"
 
 
 # These start new processes or download a model, and most take many minutes on a CPU.
-SLOW = (Suite.startup, Suite.cpu, Suite.quality, Suite.eviction, Suite.endless)
+SLOW = (Suite.startup, Suite.cpu, Suite.quality, Suite.eviction, Suite.endless, Suite.facts)
 
 
 @app.command()

@@ -55,7 +55,7 @@ class Conversation:
             if saved is None
             else load(saved, self.model, format=format, policy=policy)
         )
-        self._follow(self.cache.policy)
+        self._follow(next((layer.policy for layer in self.cache.core if layer.policy), None))
         self.ids = NO_IDS
         if saved is not None:
             if self.cache.input_ids is None or len(self.cache.input_ids) != 1:

@@ -1,9 +1,11 @@
 """The evictor: when an eviction is due, and its three stages, none of which waits for the device."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +14,8 @@ from ..formats import Format, Rotary
 from ..layouts import Geometry
 from ..ops import Backend
 from ..ops.addresses import counts_of, lengths_of, run_of
-from ..ops.state import Chunk, QueryRing, Spec
-from ..policies import Policy, Queries, Tokens
+from ..ops.state import NO_LIMIT, Chunk, QueryRing, Spec
+from ..policies import Policy, Queries, Streaming, Tokens
 from . import moving
 from .moving import View
 from .selection import select
@@ -33,20 +35,37 @@ class Evictor:
     It counts steps since every head was last within the budget, so a sequence evicts in a batch when it would alone.
     """
 
-    def __init__(self, policy: Policy, slots: int, rotary: Rotary | None, tensors: dict[str, Tensor]) -> None:
-        self.policy, self.slots, self.rotary, self.tensors = policy, slots, rotary, tensors
-        self.budget, self.ring_size = policy.budget, policy.queries
-        self.most_scored = policy.budget - policy.recent  # of one head, on average
+    def __init__(
+        self, policy: Policy, spare: int, rotary: Rotary | None, tensors: dict[str, Tensor],
+        head_budgets: Sequence[int] | None = None,
+    ) -> None:  # fmt: skip
+        """`spare` is the slots that a head has for steps, beyond its budget."""
+        self.policy, self.spare, self.rotary, self.tensors = policy, spare, rotary, tensors
+        self.budgets = policy.budget if head_budgets is None else np.array(head_budgets)
+        self.budget = int(np.min(self.budgets))  # no eviction is needed up to this length
+        self.slots, self.ring_size = int(np.max(self.budgets)) + spare, policy.queries
+        self.head_slots = None if head_budgets is None else np.array(head_budgets) + spare
+        self.is_even, self.is_compressed = head_budgets is None, False
+        self.most_scored = self.budgets - policy.recent
         self.steps = 0
         self.scale: float | None = None  # of the last call's logits
         self.longest_step = 1  # more while drafts are checked, which would otherwise evict at every call
 
     @classmethod
+    def compressed(cls, sinks: int, recent: int, rotary: Rotary | None) -> Self:
+        """For a layer that is evicted from once, by scores that it is given. No length reaches its budget."""
+        evictor = cls(Streaming(NO_LIMIT, sinks=sinks, recent=recent), NO_LIMIT, rotary, {})
+        evictor.is_even, evictor.is_compressed = False, True
+        return evictor
+
+    @classmethod
     def fitting(
-        cls, policy: Policy, format: Format, geometry: Geometry, rotary: Rotary | None, tensors: dict[str, Tensor]
-    ) -> Self | None:
+        cls, policy: Policy, head_budgets: Sequence[int] | None, format: Format, geometry: Geometry,
+        rotary: Rotary | None,
+    ) -> Self | None:  # fmt: skip
         """None if the layout leaves the policy nothing to do."""
-        if geometry.window or (geometry.max_slots is not None and geometry.max_slots <= policy.budget):
+        capacity = geometry.max_slots or math.inf
+        if geometry.window or capacity <= min(head_budgets or [policy.budget]):
             return None
         if policy.renumbers and rotary is None:
             raise CacheError("renumber turns keys by the model's RoPE. Pass rotary=kvfold.Rotary(frequencies).")
@@ -55,8 +74,9 @@ class Evictor:
                 f"renumber needs its {policy.sinks} sinks exact, and {format} has {format.sinks}. "
                 f"Use Format({format.name!r}, sinks={policy.sinks})."
             )
-        slots = policy.budget + policy.interval
-        return cls(policy, min(slots, geometry.max_slots or slots), rotary, tensors)
+        if head_budgets is not None:
+            return cls(policy, policy.interval, rotary, {}, [int(min(budget, capacity)) for budget in head_budgets])
+        return cls(policy, int(min(policy.interval, capacity - policy.budget)), rotary, {})
 
     def narrow(self, format: Format) -> Format:
         """A residual token must be one that no eviction takes."""
@@ -73,7 +93,7 @@ class Evictor:
             wanted["evicted"] = wanted["scored"] = (batch, kv.heads), torch.int32
             if policy.renumbers:
                 wanted["sink_keys"] = (batch, kv.heads, policy.sinks, kv.k.dim), dtype
-        width = kv.heads * self.most_scored if capacity > self.budget else 0
+        width = int(np.broadcast_to(self.most_scored, kv.heads).sum()) if capacity > self.budget else 0
         if wanted or tensors["positions"].shape[1] < width:
             wanted["positions"] = (batch, width), torch.int32
             if policy.keeps_scores:
@@ -90,16 +110,16 @@ class Evictor:
 
     def is_step(self, tokens: int) -> bool:
         """A step uses spare slots. Any other write ends within the budget."""
-        return tokens <= min(self.longest_step, self.slots - self.budget)
+        return tokens <= min(self.longest_step, self.spare)
 
     def is_due(self, tokens: int) -> bool:
         """Whether these steps would use up the spare slots."""
-        return self.budget + self.steps + tokens > self.slots
+        return self.steps + tokens > self.spare
 
     def require_spare(self, longest: int, tokens: int) -> None:
-        if min(longest, self.budget) + tokens > self.slots:
+        if min(longest, self.budget) + tokens > self.budget + self.spare:
             raise CacheError(
-                f"Replays cannot evict, and the policy has {self.slots - self.budget} spare slots, "
+                f"Replays cannot evict, and the policy has {self.spare} spare slots, "
                 f"not {tokens}. Call prepare() more often."
             )
 
@@ -131,6 +151,10 @@ class Evictor:
         if (ring := self.state.ring) is not None:
             ring.ends.masked_fill_(ring.ends > lengths[:, :1] + ring.evicted[:, :1], 0)
 
+    def resume(self, lengths: Tensor, steps: int, scale: float | None) -> None:
+        """Go on with a layer that has been loaded or converted."""
+        self.steps, self.scale = max(steps, int((lengths.cpu().numpy() - self.budgets).max()), 0), scale
+
     def queries(self, view: View, ring: QueryRing | None, chunk: Chunk | None) -> Queries | None:
         """Those of the ring, and those that the policy draws from the write that overflowed."""
         if ring is None:
@@ -154,11 +178,12 @@ class Evictor:
         slots = run_of(torch.zeros_like(lengths), tokens, lengths)
         decode = functools.partial(backend.unpack_side, *view, slots, dtype)
         positions, earlier = state.positions_at(slots), state.scores_at(slots)
-        return Tokens(backend, decode, positions, slots >= 0, queries, earlier, self.rotary, layer_index)
+        budgets = _on_device(tuple(np.atleast_1d(self.budgets).tolist()), lengths.device)
+        return Tokens(backend, decode, positions, slots >= 0, budgets, queries, earlier, self.rotary, layer_index)
 
     @torch.no_grad()
-    def select(self, tokens: Tokens, lengths: Tensor, budget: int, spared: int = 0) -> Survivors:
-        """Stage two, which changes nothing. `spared` tokens after the candidates stay, and count toward the budget."""
+    def select(self, tokens: Tokens, lengths: Tensor, budget: int | None = None, spared: int = 0) -> Survivors:
+        """Stage two, which changes nothing. `spared` tokens after the candidates stay, and count toward a `budget`."""
         policy, positions = self.policy, tokens.positions
         scores = policy.score(tokens)
         if not isinstance(scores, Tensor) or (scores.shape, scores.device) != (positions.shape, positions.device):
@@ -167,23 +192,41 @@ class Evictor:
                 f"{type(policy).__name__}.score must return a tensor of [batch, kv_heads, tokens] = "
                 f"{list(positions.shape)} on {positions.device}, not {got}."
             )
-        scores = torch.nn.functional.pad(scores, (0, spared))
-        picks = select(scores, lengths, budget, policy.sinks, max(policy.recent, spared))
+        scores, each = torch.nn.functional.pad(scores, (0, spared)), None if self.is_even else tokens.budgets
+        return self.choose(scores, lengths, each, budget or self.slots - self.spare, spared)
+
+    def choose(self, scores: Tensor, lengths: Tensor, each: Tensor | None, most: int, spared: int = 0) -> Survivors:
+        """Keep `most` tokens of a head, or its own entry in the column `each`."""
+        most = min(most, scores.shape[2])
+        each = None if each is None else each.clamp(max=most)
+        picks = select(scores, lengths, most, self.policy.sinks, max(self.policy.recent, spared), each)
         return Survivors(torch.where(picks < lengths, picks, -1), scores)
 
     @torch.no_grad()
-    def move(self, backend: Backend, target: View, source: View, survivors: Survivors) -> None:
-        """Stage three: leave in `target` the survivors of `source`, which may be the same."""
-        state, (picks, scores) = self.state, survivors
+    def move(
+        self, backend: Backend, target: View, source: View, survivors: Survivors, before: "Evictor | None" = None
+    ) -> None:
+        """Stage three: leave in `target` the survivors of `source`, which may be the same.
+
+        `before` is the source's evictor, if it has another.
+        """
+        state, old, (picks, scores) = self.state, (before or self).state, survivors
         kept = (picks >= 0).sum(2, keepdim=True, dtype=torch.int32)
         dropped = lengths_of(source[1]) - kept
-        positions, earlier = state.positions_at(picks), state.scores_at(picks)
+        positions, earlier = old.positions_at(picks), old.scores_at(picks)
         moving.move(backend, target, source, picks, dropped)
         if earlier is not None:
             earlier = torch.where(dropped > 0, scores.gather(2, picks.clamp(min=0)), earlier)
-        state.record(
-            torch.where(dropped[..., 0] > 0, kept[..., 0] - self.policy.recent, state.scored), positions, earlier
-        )
+        scored = torch.where(dropped[..., 0] > 0, kept[..., 0] - self.policy.recent, old.scored)
+        state.record(scored, positions, earlier)
         if state.sink_keys is not None and self.rotary is not None:
             moving.renumber(target, state, dropped, self.rotary)
-        state.evicted.add_(dropped[..., 0])
+        state.evicted.copy_(old.evicted + dropped[..., 0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_device(budgets: tuple[int, ...], device: torch.device) -> Tensor:
+    """A column. From pinned memory, the copy does not wait for the device."""
+    with torch.inference_mode(False):
+        column = torch.tensor(budgets, device="cpu", pin_memory=device.type == "cuda").view(1, -1, 1)
+        return column.to(device, non_blocking=True)

@@ -16,6 +16,7 @@ _CODINGS = {
     "plain-int8": (AFFINE, 8, 8),
 }
 NAMES = tuple(_CODINGS)
+_CODINGS |= {f"k{key}v{value}": (UNIFORM, key, value) for key in (2, 4, 8) for value in (2, 4, 8)}
 
 
 @dataclass(frozen=True, init=False)
@@ -32,7 +33,9 @@ class Format:
 
     def __init__(self, name: str, sinks: int | None = None, recent: int | None = None) -> None:
         if not isinstance(name, str) or name not in _CODINGS:
-            raise CacheError(f"Unknown format {name!r}. The formats are {', '.join(NAMES)}.")
+            raise CacheError(
+                f"Unknown format {name!r}. The formats are {', '.join(NAMES)}, and any other pair of 2, 4 and 8 bits."
+            )
         object.__setattr__(self, "name", name)
         for setting, value, default in (("sinks", sinks, 4), ("recent", recent, 64)):
             if value is None:

@@ -37,10 +37,6 @@ class Rotary:
         return moved
 
 
-def apply_rope(x: Tensor, shifts: Tensor, rotary: Rotary) -> Tensor:
-    return rotary.apply(x, shifts)
-
-
 @lru_cache(maxsize=64)
 def _frequencies(rotary: Rotary, device: torch.device) -> Tensor:
     """Kept on the device, because a copy from the host would wait for it."""

@@ -69,8 +69,10 @@ class ModelCache(TransformersCache):
         return formats[0] if formats.count(formats[0]) == len(formats) else formats
 
     @property
-    def policy(self) -> Policy | None:
-        return next((layer.policy for layer in self.core if layer.policy), None)
+    def policy(self) -> Policy | tuple[Policy | None, ...] | None:
+        """That of the layers which have one; or where those differ, each layer's."""
+        found = [layer.policy for layer in self.core if layer.policy]
+        return tuple(x.policy for x in self.core) if any(x != found[0] for x in found) else next(iter(found), None)
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
         """Decoded keys and values with their padding, a layer at a time."""
@@ -264,11 +266,14 @@ class ModelCache(TransformersCache):
 
     def _full_size(self, layer: Any, format: str | Format) -> int:
         """For one sequence. Until the first write, a common shape stands in for the layer's."""
-        shape, dtype = (1, 512, 64) if layer.is_latent else (1, 128, 128), getattr(torch, self._origin.dtype[6:])
+        shape, dtype = (
+            (1, 512, 64) if layer.is_latent else (len(layer.head_budgets or [0]), 128, 128),
+            getattr(torch, self._origin.dtype[6:]),
+        )
         if (spec := layer.store.spec) is not None:
             kv, _, dtype, _ = spec
             shape = kv.heads, kv.k.dim, kv.v.dim
-        twin = type(layer)(format, layer.layout, layer.policy)
+        twin = type(layer)(format, layer.layout, layer.policy, head_budgets=layer.policy and layer.head_budgets)
         twin.allocate(1, *shape, dtype=dtype, device="meta", num_query_heads=shape[0])
         return int(twin.nbytes)
 

@@ -136,7 +136,7 @@ class Columns:
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
-            if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.policy):
+            if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.evictor):
                 layer.store.needed(tokens, None if valid is None else valid.sum(1))
                 break
         changing(self.mark).__enter__()
@@ -202,7 +202,8 @@ class Columns:
         self.counts = [length] * len(self.layers)
 
     def may_have_evicted(self, length: int) -> bool:
-        return any(layer.policy is not None and layer.policy.budget < length for layer in self.layers)
+        evictors = [layer.evictor for layer in self.layers if layer.evictor is not None]
+        return any(x.is_compressed or x.budget < length for x in evictors)
 
     def delegate(self, reason: str) -> None:
         self.delegated += 1

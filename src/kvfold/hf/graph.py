@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .arguments import GENERATE_ONLY
 from .cache import ModelCache
 from .columns import changing_unless_refused
 from .identity import adapter_settings
@@ -74,7 +75,7 @@ class Replayer:
         if inputs.get("position_ids") is None and self.cache._columns.mask is not None:
             self._give_up("it takes its positions from the padding mask")
             return self.model.forward(**inputs)
-        maskless = {name: x for name, x in inputs.items() if name != "attention_mask"}
+        maskless = {name: x for name, x in inputs.items() if name not in ("attention_mask", *GENERATE_ONLY)}
         tensors = {name: x for name, x in maskless.items() if isinstance(x, Tensor)}
         options = {name: x for name, x in maskless.items() if not isinstance(x, Tensor) and x is not self.cache}
         if not all(isinstance(x, bool | int | float | str | None) for x in options.values()):

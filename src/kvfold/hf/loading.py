@@ -18,7 +18,9 @@ from .plan import Plan
 from .record import UNKNOWN, Media
 
 
-def restore(saved: files.Saved, model: nn.Module, backend: str | None, policy: Policy | None, pool: Pool | None) -> Any:
+def restore(
+    saved: files.Saved, model: nn.Module, backend: str | None, policies: list[Policy | None], pool: Pool | None
+) -> Any:
     plan, about = Plan(model), saved.description.get("model")
     if about is None:
         raise CacheError("It was saved from a kvfold.Cache, not from a model. Load it without one.")
@@ -30,7 +32,8 @@ def restore(saved: files.Saved, model: nn.Module, backend: str | None, policy: P
     _require(len(saved.description["layers"]) == len(plan.attention), "its layers are not those that it lists")
     devices = _devices(plan.decoder, len(plan.layers))
     layers = [
-        restore_layer(saved, place, devices[index], backend, policy, pool) for place, index in enumerate(plan.attention)
+        restore_layer(saved, place, devices[index], backend, policies[place], pool)
+        for place, index in enumerate(plan.attention)
     ]
     if identity.rope_limit(plan.text) is None:  # otherwise they follow the last prompt, and the facts stand for them
         for layer, rotary in zip(layers, plan.rotaries, strict=True):

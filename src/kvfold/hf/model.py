@@ -3,16 +3,15 @@
 import functools
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
 from ..errors import CacheError, require_int
-from ..formats import Format
 from ..io.sizes import parse_bytes
 from ..layer import KVLayer
-from ..layouts import Growable, Layout, Ring, Static, window_pattern
+from ..layouts import Growable, Layout, Ring, Static, by_layer, window_pattern
 from ..mla.layer import LatentLayer
 from ..policies import Policy
 from ..policies.policy import require_policy
@@ -20,22 +19,24 @@ from . import stock
 from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
 from .plan import Plan
+from .profile import Profile, head_budgets, require_fit
 from .rotary import probe_rotaries
-from .sizing import Sizer
+from .sizing import FormatChoice, PolicyChoice, Setting, Sizer
 
 WINDOW_SINKS = 4
 
 
 def for_model(
     model: nn.Module,
-    format: str | Format | None = None,
-    policy: Policy | None = None,
+    format: FormatChoice | None = None,
+    policy: PolicyChoice = None,
     max_tokens: int | None = None,
     window: int | Sequence[int] | None = None,
     layout: Layout | None = None,
     *,
     max_bytes: int | str | None = None,
     batch: int = 1,
+    profile: Profile | None = None,
     backend: str | None = None,
 ) -> ModelCache | EncoderDecoderModelCache:
     """A cache to pass as `past_key_values` to the model, its `generate`, or `kvfold.generate`.
@@ -46,6 +47,10 @@ def for_model(
     `max_tokens` preallocates that many and refuses more. `window` makes every layer a ring with 4 sinks,
     unless its own window is no larger; a list such as [0, 512] repeats over the layers, with 0 for no
     change. `layout` replaces that of the full layers. `policy` evicts from every layer that is not a ring.
+    `format` and `policy` may be lists that repeat too, with None for no policy.
+
+    With a `profile` from `kvfold.calibrate`, a policy's budget is the mean over the heads, and each has its share.
+    Without one, eviction loses most facts, and a warning says so.
 
     With `max_bytes`, such as `"8GB"`, it picks the most faithful setting in which `batch` rows of `max_tokens`
     fit, and logs it. A `format` or `policy` that you give stays.
@@ -57,7 +62,16 @@ def for_model(
     if isinstance(window, int) and layout is not None:
         raise CacheError("window and layout both set the layout of the full layers. Pass one of them.")
     plan, most_rows = Plan(model), None
-    make = functools.partial(make_layers, plan, max_tokens=max_tokens, window=window, layout=layout, backend=backend)
+    if profile is not None:
+        require_fit(profile, plan)
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "window": window,
+        "layout": layout,
+        "backend": backend,
+        "profile": profile,
+    }
+    make: Callable[..., list[KVLayer]] = functools.partial(make_layers, plan, **options)
     if max_bytes is not None:
         most = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
         sizer = _sizer(plan, make, most, max_tokens, batch, layout)
@@ -70,7 +84,13 @@ def for_model(
         )
     layers = make(format, policy)
     if policy is not None and all(layer.layout.geometry.window for layer in layers):
-        warnings.warn(f"Every layer keeps a window, so {type(policy).__name__} evicts nothing.", stacklevel=2)
+        warnings.warn(f"Every layer keeps a window, so {Setting('', policy).policy_name} evicts nothing.", stacklevel=2)
+    if profile is None and any(layer.policy for layer in layers):
+        warnings.warn(
+            "With one budget for all heads, facts from the evicted text will be lost, and the model may invent others. "
+            "Pass profile=kvfold.calibrate(model), which keeps most of them.",
+            stacklevel=2,
+        )
     return plan.finish(plan.assemble(layers, max_tokens, most_rows))
 
 
@@ -87,40 +107,49 @@ def _sizer(plan: Plan, make: Any, most: int, max_tokens: int | None, batch: int,
 
 
 def make_layers(
-    plan: Plan, format: str | Format | None, policy: Policy | None, max_tokens: int | None,
+    plan: Plan, format: FormatChoice | None, policy: PolicyChoice, max_tokens: int | None,
     window: int | Sequence[int] | None = None, layout: Layout | None = None, backend: str | None = None,
+    profile: Profile | None = None,
 ) -> list[KVLayer]:  # fmt: skip
-    windows = window_pattern(window, len(plan.windows))
+    count, (kind, usual) = len(plan.windows), (LatentLayer, "fp8") if plan.expanders else (KVLayer, "int8")
+    formats: list[Any] = by_layer("formats", usual if format is None else format, count)
+    given = by_layer("policies", policy, count)
     layouts = [
-        _layout(own, plan.text, max_tokens, asked, layout, policy)
-        for own, asked in zip(plan.windows, windows, strict=True)
+        _layout(own, plan.text, max_tokens, asked, layout, evicting)
+        for own, asked, evicting in zip(plan.windows, window_pattern(window, count), given, strict=True)
     ]
-    policies = _policies(policy, plan, layouts)
+    policies = _policies(given, plan, layouts)
+    context = getattr(plan.text, "max_position_embeddings", None)
+    budgets = [None] * count if profile is None else head_budgets(profile, policies, max_tokens, context)
     rotaries = plan.rotaries
-    if policy is not None and policy.renumbers:
-        context = getattr(plan.text, "max_position_embeddings", None)
-        if context is not None and policy.budget + policy.interval > context:
-            raise CacheError(
-                f"renumber keeps a stream within the model's context of {context} tokens, so its budget can be at "
-                f"most {context - policy.interval}, not {policy.budget}."
-            )
+    if renumbering := [x for x in given if x and x.renumbers]:
+        for x in renumbering:
+            if context is not None and x.budget + x.interval > context:
+                raise CacheError(
+                    f"renumber keeps a stream within the model's context of {context} tokens, so its budget can be at "
+                    f"most {context - x.interval}, not {x.budget}."
+                )
         rotaries = probe_rotaries(plan.decoder, plan.attention, rotaries)
-    kind, usual = (LatentLayer, "fp8") if plan.expanders else (KVLayer, "int8")
-    format = usual if format is None else format
     return [
-        kind(format, chosen, own_policy, rotary=rotary, backend=backend)
-        for chosen, own_policy, rotary in zip(layouts, policies, rotaries, strict=True)
+        kind(*settings, rotary=rotary, backend=backend, index=index, head_budgets=own)
+        for *settings, rotary, index, own in zip(
+            formats, layouts, policies, rotaries, plan.attention, budgets, strict=True
+        )
     ]
 
 
-def _policies(policy: Policy | None, plan: Plan, layouts: list[Layout]) -> list[Policy | None]:
+def _policies(policies: list[Policy | None], plan: Plan, layouts: list[Layout]) -> list[Policy | None]:
     """A layer that slides keeps its ring."""
-    if policy is None:
-        return [None] * len(layouts)
-    require_policy(policy)
-    if plan.always_delegates:
-        raise CacheError("The model does its own attention, which cannot follow eviction. Leave the policy out.")
-    return [None if isinstance(x, Layout) and x.geometry.window else policy for x in layouts]
+    for policy in policies:
+        if policy is not None:
+            require_policy(policy)
+            if plan.always_delegates:
+                raise CacheError(
+                    "The model does its own attention, which cannot follow eviction. Leave the policy out."
+                )
+    return [
+        None if isinstance(x, Layout) and x.geometry.window else own for x, own in zip(layouts, policies, strict=True)
+    ]
 
 
 def _layout(

@@ -10,7 +10,6 @@ from transformers import DynamicCache
 
 from ..errors import CacheError
 from ..formats import Rotary
-from ..formats.rotary import apply_rope
 from .arguments import CACHE
 
 PROBE_SHIFT = 37
@@ -22,7 +21,9 @@ def find_rotaries(decoder: nn.Module) -> dict[str, Rotary]:
     for module in decoder.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name.endswith("inv_freq") and "original" not in name and buffer.ndim == 1 and not buffer.is_meta:
-                found.setdefault(name.removesuffix("inv_freq").rstrip("_"), Rotary(buffer, _is_interleaved(module)))
+                # Some frequencies follow the last prompt's length, and the originals do not.
+                fixed = getattr(module, name.replace("inv_freq", "original_inv_freq"), buffer)
+                found.setdefault(name.removesuffix("inv_freq").rstrip("_"), Rotary(fixed, _is_interleaved(module)))
     return found
 
 
@@ -42,7 +43,7 @@ def probe_rotaries(decoder: Any, indices: Sequence[int], guesses: Sequence[Rotar
         first, later = cache.layers[index].keys.float()
         frequencies, shift = guess.frequencies if guess else (), torch.tensor(PROBE_SHIFT, device=first.device)
         options = (Rotary(frequencies), Rotary(frequencies, interleaved=True), Rotary(()))
-        errors = [float((apply_rope(first, shift, option) - later).norm() / later.norm()) for option in options]
+        errors = [float((option.apply(first, shift) - later).norm() / later.norm()) for option in options]
         if not min(errors) < 0.05:
             raise CacheError(f"renumber cannot reproduce how layer {index} turns its keys by position. {way_out}")
         found.append(options[errors.index(min(errors))])

@@ -1,6 +1,6 @@
 """What a model's cache adds to a saved file. `loading` reads it back."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
@@ -9,11 +9,9 @@ from ..io import files
 from ..layer import saving
 from . import stock
 
-if TYPE_CHECKING:
-    from .cache import ModelCache
 
-
-def snapshot(cache: "ModelCache", input_ids: Tensor | None) -> files.Saved:
+def snapshot(cache: Any, input_ids: Tensor | None) -> files.Saved:
+    """Of a `ModelCache`."""
     columns = cache._columns
     columns.require_clear()
     if input_ids is None and columns.valid_at is None:  # those of a loaded file hold until the next step

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import CacheError
 from ..formats import Format
@@ -16,13 +16,26 @@ LATENT_FORMATS = ("exact", "fp8")
 SMALLEST_BUDGET = Policy.sinks + Policy.recent
 
 
+FormatChoice = str | Format | Sequence[str | Format]
+PolicyChoice = Policy | Sequence[Policy | None] | None
+
+
 class Setting(NamedTuple):
-    format: str | Format
-    policy: Policy | None = None
+    format: FormatChoice
+    policy: PolicyChoice = None
 
     def __str__(self) -> str:
-        name = self.format if isinstance(self.format, str) else self.format.name
-        return name if self.policy is None else f"{name} + {type(self.policy).__name__}({self.policy.budget})"
+        name = "/".join(dict.fromkeys(x if isinstance(x, str) else x.name for x in _listed(self.format)))
+        budgets = "/".join(dict.fromkeys(str(x.budget) for x in _listed(self.policy)))
+        return f"{name} + {self.policy_name}({budgets})" if budgets else name
+
+    @property
+    def policy_name(self) -> str:
+        return "/".join(dict.fromkeys(type(x).__name__ for x in _listed(self.policy)))
+
+
+def _listed(setting: Any) -> list[Any]:
+    return [x for x in (setting if isinstance(setting, list | tuple) else [setting]) if x is not None]
 
 
 def usual_settings(plan: Plan, budgets: Iterable[int] = ()) -> list[Setting]:
@@ -45,15 +58,18 @@ class Sizer:
 
     def nbytes(self, setting: Setting) -> int:
         known: dict[object, int] = {}
-        layers = list(zip(self.make(setting), self.shapes, strict=True))
-        for layer, shape in layers:
-            if (layer.layout, shape) not in known:
-                options = {"tokens": self.tokens, "num_query_heads": self.query_heads}
-                layer.allocate(self.batch, *shape, dtype=self.dtype, device="meta", **options)
-                known[layer.layout, shape] = layer.nbytes
-        return sum(known[layer.layout, shape] for layer, shape in layers)
+        total = 0
+        for layer, shape in zip(self.make(setting), self.shapes, strict=True):
+            if (key := (layer.format, layer.layout, id(layer.policy), layer.head_budgets, shape)) not in known:
+                # Every tensor has the batch first, so one sequence tells.
+                layer.allocate(
+                    1, *shape, dtype=self.dtype, device="meta", tokens=self.tokens, num_query_heads=self.query_heads
+                )
+                known[key] = layer.nbytes
+            total += known[key] * self.batch
+        return total
 
-    def most_faithful(self, most: int, format: str | Format | None = None, policy: Policy | None = None) -> Setting:
+    def most_faithful(self, most: int, format: FormatChoice | None = None, policy: PolicyChoice = None) -> Setting:
         """Packing comes before eviction. A `format` or `policy` that is given stays."""
         tried = [Setting(name, policy) for name in (self.formats if format is None else [format])]
         for setting in tried:

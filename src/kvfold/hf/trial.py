@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from . import stock
+from .arguments import CACHE
 from .cache import ModelCache
 from .generation import generate
 
@@ -64,12 +65,12 @@ def run(model: Any, cache: Any, script: Script) -> Outcome:
 
     prompt = ids[:, : script.prompt]
     output = generate(
-        model, prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, max_new_tokens=script.steps,
+        model, prompt, attention_mask=torch.ones_like(prompt), **{CACHE: cache}, max_new_tokens=script.steps,
         do_sample=False, num_beams=1, logits_processor=[follow], output_logits=True, return_dict_in_generate=True,
         eos_token_id=[], pad_token_id=0, disable_compile=True, use_cache=True, cache_implementation=None,
     )  # fmt: skip
     nbytes = bytes_of(cache)
-    guesses = model(ids[:, end - 1 :], past_key_values=cache).logits[0].argmax(-1).tolist()
+    guesses = model(ids[:, end - 1 :], **{CACHE: cache}).logits[0].argmax(-1).tolist()
     truth = ids[0].tolist()
     recalled = [all(guesses[column - end] == truth[column] for column in answer) for answer in script.answers]
     speed = (len(clock) - 1) / (clock[-1] - clock[0])

@@ -1,5 +1,6 @@
 """A paged store's page lists, on the host: which pages each head holds, and which it may write to."""
 
+import copy
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -42,7 +43,11 @@ class BlockTable:
             self.allocator.release(self.pages[self.pages >= 0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(self.allocator, self.pages, self.lengths)
+        allocator = copy.deepcopy(self.allocator, memo)
+        twin = type(self)(allocator, self.pages, self.lengths)
+        if allocator is not self.allocator:  # its copy counts these pages already
+            allocator.release(self.pages[self.pages >= 0])
+        return twin
 
     @property
     def distinct(self) -> int:

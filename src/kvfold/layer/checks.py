@@ -12,6 +12,7 @@ from ..errors import CacheError, require_int
 from ..formats import Rotary
 from ..ops.state import MAX_DIM as MAX_DIM
 from ..ops.state import Softmax
+from ..policies import Policy
 from .kind import LayerSpec
 
 
@@ -22,6 +23,18 @@ def layer_settings(token_axis: int, rotary: Rotary | None, index: int | None) ->
         raise CacheError(f"rotary must be a kvfold.Rotary, not {type(rotary).__name__}.")
     if index is not None:
         require_int("index", index, 0)
+
+
+def head_budgets(budgets: Sequence[int] | None, policy: Policy | None) -> tuple[int, ...] | None:
+    if budgets is None:
+        return None
+    if policy is None or not isinstance(budgets, Sequence) or not budgets:
+        raise CacheError(
+            f"head_budgets is a list with a number of tokens for each KV head, for a policy; not {budgets!r}."
+        )
+    for budget in budgets:
+        require_int("Each of head_budgets, which hold the protected tokens too,", budget, policy.least_budget)
+    return tuple(budgets)
 
 
 def heads_first(name: str, x: object, token_axis: int) -> Tensor:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from ..eviction.evictor import Description
 from ..eviction.moving import View
+from ..eviction.state import EvictionState
 from ..ops.pages import storage_of
 from ..ops.state import Sequences
 from . import buffers
@@ -20,18 +20,19 @@ class ContiguousStore(Store):
     def describe_slots(self, spec: LayerSpec, slots: int) -> Description:
         return buffers.describe_slots(spec, self.kind.fields(spec), slots)
 
-    def copy(self, slots: int) -> "ContiguousStore":
-        return self.around(
-            self, buffers.first_slots(self.tensors, self.require_spec("This").kv, min(slots, self.capacity)), slots
-        )
+    def copy(self, slots: int, with_evictor: bool = False) -> "ContiguousStore":
+        used = buffers.first_slots(self.tensors, self.require_spec("This").kv, min(slots, self.capacity))
+        return self.around(self, used, slots, with_evictor)
 
     @classmethod
-    def around(cls, origin: Store, tensors: Mapping[str, Tensor], slots: int) -> "ContiguousStore":
+    def around(cls, origin: Store, tensors: Mapping[str, Tensor], slots: int, with_evictor: bool) -> "ContiguousStore":
         """A scratch store like `origin`, with copies of these tensors in `slots` slots."""
         twin, spec = cls(origin.settings, {}, Mark()), origin.require_spec("This")
         description = buffers.describe_sequences(spec) | twin.describe_slots(spec, slots)
-        with torch.no_grad():
-            twin.install(spec, {name: buffers.padded(tensors[name], shape) for name, (shape, _) in description.items()})
+        own = {name: buffers.padded(tensors[name], shape) for name, (shape, _) in description.items()}
+        twin.install(
+            spec, own | {name: x for name, x in tensors.items() if with_evictor and name in EvictionState._fields}
+        )
         twin.shortest, twin.longest, twin.even_heads = origin.shortest, origin.longest, origin.even_heads
         return twin
 

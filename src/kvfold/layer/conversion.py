@@ -2,25 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import ops
 from ..errors import CacheError
+from ..eviction import Evictor
 from ..formats import Format
-from ..layouts import Growable, Layout, Paged, Ring, require_layout, window_pattern
+from ..layouts import Layout, Ring, require_layout, window_pattern
 from ..ops import reference
 from ..ops.addresses import lengths_of
 from ..ops.reference.refill import refill
-from . import buffers, decoded
+from . import buffers, decoded, housing
 from .changes import changing
 from .layer import KVLayer
-from .paged import PagedStore
 from .store import Store
-
-Layer = TypeVar("Layer", bound=KVLayer)
 
 
 def convert(
@@ -58,22 +56,14 @@ def convert(
 def become(layer: KVLayer, other: KVLayer) -> None:
     """Take the settings and the very parts of a layer that is then thrown away."""
     with changing(layer.mark):
-        store, evictor, tensors, own = other.store, other.evictor, dict(other.store.tensors), layer.store.tensors
-        store.tensors, store.mark, store.epoch = own, layer.mark, layer.store.epoch
-        if evictor is not None:
-            evictor.tensors = own
-        layer.store, layer.evictor, layer._format, layer._policy = store, evictor, other.format, other._policy
-        store.install(store.spec, tensors)
+        layer._format, layer._policy = other.format, other._policy
+        housing.adopt(layer, other.store, other.evictor)
 
 
-def into_pool(old: Layer, layout: Paged) -> Layer:
-    """A paged layer with the contents of a growable one, which is then thrown away."""
-    new = _like(old, old.format, layout)
-    if old.store.spec is not None:
-        assert isinstance(new.store, PagedStore)
-        new.store.fill_from(old.store)
-    _resume(new, old)
-    return new
+def make_compressed(layer: KVLayer, sinks: int, recent: int) -> None:
+    """Ready a new and empty layer for the tokens of a compressed one."""
+    evictor = Evictor.compressed(sinks, recent, layer.rotary)
+    housing.adopt(layer, housing.make_store(layer.store.settings, evictor), evictor)
 
 
 def _with_window(layout: Layout, window: int) -> Layout:
@@ -82,30 +72,21 @@ def _with_window(layout: Layout, window: int) -> Layout:
     return replace(layout, window=window) if isinstance(layout, Ring) else Ring(window, token_major=layout.token_major)
 
 
-def _like(old: Layer, format: str | Format, layout: Layout) -> Layer:
-    """An empty layer. It keeps a policy that has no work now, since a later layout may give it some."""
-    policy = None if layout.geometry.window else old._policy
-    new = type(old)(
-        format, layout, policy, token_axis=old.token_axis, rotary=old.rotary, backend=old._backend, index=old.index
-    )
-    new._policy = old._policy
-    return new
-
-
-def _resume(new: KVLayer, old: KVLayer) -> None:
-    if new.evictor is not None:
-        new.evictor.steps = max(new.store.longest - new.evictor.budget, old.evictor.steps if old.evictor else 0)
-        new.evictor.scale = old.evictor.scale if old.evictor else None
-
-
 def _converted(old: KVLayer, format: str | Format, layout: Layout) -> KVLayer:
     old.mark.require_clear()
-    # Pages are taken last, when it is known how many the heads need.
-    new = _like(old, format, Growable(token_major=layout.token_major) if isinstance(layout, Paged) else layout)
+    compressed = old.evictor.policy if old.evictor is not None and old.evictor.is_compressed else None
+    policy = None if layout.geometry.window or compressed else old._policy
+    new = type(old)(
+        format, layout, policy, token_axis=old.token_axis, rotary=old.rotary, backend=old._backend, index=old.index,
+        head_budgets=None if policy is None else old.head_budgets,
+    )  # fmt: skip
+    new._policy = old._policy  # it may have no work now, but a later layout may give it some
+    if compressed is not None and not layout.geometry.window:
+        make_compressed(new, compressed.sinks, compressed.recent)
     if old.store.spec is not None:
-        with ops.running_on(old.store.spec.device):
+        with ops.running_on(old.store.spec.device), housing.filling(new):
             _copy(old, new)
-    return into_pool(new, layout) if isinstance(layout, Paged) else new
+    return new
 
 
 def _copy(old: KVLayer, new: KVLayer) -> None:
@@ -114,9 +95,11 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         raise CacheError(
             f"Cannot convert to {new.layout}: it takes no policy, and tokens are already evicted and gone."
         )
-    if new.evictor is not None and longest > new.evictor.slots:
+    if (
+        new.evictor is not None
+        and (old.store.view()[1].lengths.cpu().numpy() > new.evictor.budgets + new.evictor.spare).any()
+    ):
         raise CacheError(f"Cannot convert to {new.layout}: the layer holds {longest} tokens.")
-    new.store.even_heads = old.store.even_heads
     new.allocate(batch, kv.heads, kv.k.dim, kv.v.dim, dtype=dtype, device=device, tokens=max(longest, 1))
     if old.kind.has_vectors:
         _copy_tokens(old.store, new.store)
@@ -127,7 +110,9 @@ def _copy(old: KVLayer, new: KVLayer) -> None:
         state = {name: buffers.padded(x, x.shape) for name, x in old.evictor.state._asdict().items() if x is not None}
         new.store.install(new.store.spec, new.store.tensors | state)
     new.store.recount()
-    _resume(new, old)
+    if new.evictor is not None:
+        steps, scale = (0, None) if old.evictor is None else (old.evictor.steps, old.evictor.scale)
+        new.evictor.resume(new.store.view()[1].lengths, steps, scale)
 
 
 def _copy_tokens(old: Store, new: Store) -> None:

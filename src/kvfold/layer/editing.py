@@ -3,6 +3,7 @@
 Each `plan_` function makes every refusal and returns the change, so that several layers change together or not at all.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +13,7 @@ from .. import ops
 from ..errors import CacheError
 from ..ops.addresses import lengths_of, quantized_end, run_of
 from ..ops.reference.store import keep_residual
-from . import buffers, checks, decoded, writing
+from . import buffers, checks, decoded, housing, writing
 from .buffers import QUANTIZED_END
 from .changes import changing
 from .writing import Parts
@@ -28,7 +29,9 @@ def _nothing() -> None:
 def reset(layer: Parts) -> None:
     with changing(layer.mark, from_scratch=True):
         layer.store.clear()
-        if layer.evictor is not None:
+        if layer.evictor is not None and layer.evictor.is_compressed:
+            housing.adopt(layer, housing.make_store(layer.store.settings, None), None)
+        elif layer.evictor is not None:
             layer.evictor.reset()
 
 
@@ -92,7 +95,7 @@ def plan_reorder(layer: Parts, rows: Tensor) -> Commit:
 def plan_join(layer: Parts, other: Parts) -> Commit:
     if type(other) is not type(layer):
         raise CacheError(f"join takes another {type(layer).__name__}, not {type(other).__name__}.")
-    for name in ("format", "layout", "policy", "rotary"):
+    for name in ("format", "layout", "policy", "head_budgets", "rotary"):
         if (ours := getattr(layer, name)) != (theirs := getattr(other, name)):
             raise CacheError(f"Rows can join only with the same {name}: {theirs} is not {ours}.")
     for x in (layer, other):
@@ -100,6 +103,10 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
     keeps_own = any(layer.store.held())
     if not any(other.store.held()):
         return _nothing
+    is_compressed = other.evictor is not None and other.evictor.is_compressed
+    is_unlike = is_compressed != (layer.evictor is not None and layer.evictor.is_compressed)
+    if is_unlike and keeps_own:
+        raise CacheError("Compressed rows can join only compressed ones. Compress the others too, if only with keep=1.")
     sides = [layer, other] if keeps_own else [other]
     first, last = (x.store.require_spec("join")._replace(batch=0) for x in (sides[0], other))
     if first != last:
@@ -109,6 +116,9 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
         raise CacheError(f"Rows can join only with the same number of query heads, not {sorted(heads)}.")
 
     def commit() -> None:
+        if is_unlike:
+            evictor = copy.copy(other.evictor) if is_compressed else None
+            housing.adopt(layer, housing.make_store(layer.store.settings, evictor), evictor)
         for x in sides if heads else ():
             writing.make_room(x, x.store.require_spec("join"), 0, *heads)
         layer.store.add_rows(other.store, keeps_own)
@@ -124,12 +134,15 @@ def move(layer: Parts, like: Tensor) -> None:
     """To the dtype and device of `like`. Scales and statistics must keep their dtypes."""
     store, spec = layer.store, layer.store.require_spec("to")
     store.mark.require_clear()
-    if store.geometry.page:
+    if store.layout.geometry.page:
         raise CacheError("A paged layer cannot leave its pool. kvfold.convert it to Growable() first.")
     checks.supported_dtype(like.dtype)
+    source = store.copy(max(store.longest, 1), with_evictor=True) if store.geometry.page else store
     with torch.inference_mode(False):
         moved = {
             name: x.to(like.device, like.dtype if buffers.follows_dtype(name, spec.kv) else None)
-            for name, x in store.tensors.items()
+            for name, x in source.tensors.items()
         }
-    store.install(spec._replace(dtype=like.dtype, device=like.device), moved)
+    source.install(spec._replace(dtype=like.dtype, device=like.device), moved)
+    if source is not store:
+        housing.adopt(layer, housing.paged_from(source, store.settings, layer.evictor), layer.evictor)

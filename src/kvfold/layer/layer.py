@@ -18,11 +18,9 @@ from ..ops.addresses import first_query
 from ..ops.gradients import tracked
 from ..ops.state import FEW, Chunk
 from ..policies import Policy, require_policy
-from . import buffers, checks, compiled, decoded, editing, padding, writing
+from . import buffers, checks, compiled, decoded, editing, housing, padding, writing
 from .changes import Mark, changing
-from .contiguous import ContiguousStore
 from .kind import LayerKind, LayerSpec
-from .paged import PagedStore
 from .store import Settings, Store
 
 
@@ -37,7 +35,8 @@ class KVLayer(nn.Module):
     for padding, which is neither stored nor seen, and whose output is zero.
 
     A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead. The policy's score is
-    told the layer's `index`, which is by default its place in its first `Cache`.
+    told the layer's `index`, which is by default its place in its first `Cache`. `head_budgets` gives each KV head
+    a budget of its own, in place of the policy's.
 
     Triton kernels run on a CUDA device, Numba ones on a CPU, and their PyTorch twins elsewhere;
     `backend` overrides that.
@@ -56,6 +55,7 @@ class KVLayer(nn.Module):
         rotary: Rotary | None = None,
         backend: str | None = None,
         index: int | None = None,
+        head_budgets: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         format, layout = (
@@ -71,7 +71,6 @@ class KVLayer(nn.Module):
         self._non_persistent_buffers_set.update(buffers.NAMES)  # a cache is no part of a model's weights
         self.layer_id = compiled.LayerId(self)
 
-        tensors = cast(dict[str, Tensor], self._buffers)
         self.evictor: Evictor | None = None
         if policy is not None:
             require_policy(policy)
@@ -79,11 +78,12 @@ class KVLayer(nn.Module):
                 warnings.warn(
                     f"{layout} keeps its window, so {type(policy).__name__} evicts nothing from it.", stacklevel=2
                 )
-            self.evictor = Evictor.fitting(policy, format, geometry, rotary, tensors)
-        if self.evictor is not None:
-            stored, geometry = self.evictor.narrow(stored), geometry._replace(max_slots=self.evictor.slots, evicts=True)
-        settings = Settings(self.kind, stored, layout, geometry, rotary)
-        self.store: Store = (PagedStore if geometry.page else ContiguousStore)(settings, tensors, self.mark)
+        self.head_budgets = checks.head_budgets(head_budgets, policy)
+        evictor = None if policy is None else Evictor.fitting(policy, self.head_budgets, format, geometry, rotary)
+        settings = Settings(self.kind, stored if evictor is None else evictor.narrow(stored), layout, geometry, rotary)
+        self.store: Store = housing.make_store(settings, evictor)
+        self.store.tensors = cast(dict[str, Tensor], self._buffers)
+        housing.adopt(self, self.store, evictor)
 
     @property
     def format(self) -> Format:
@@ -96,7 +96,7 @@ class KVLayer(nn.Module):
     @property
     def policy(self) -> Policy | None:
         """None also where a policy has no work: in a ring, or with a capacity within its budget."""
-        return None if self.evictor is None else self._policy
+        return None if self.evictor is None or self.evictor.is_compressed else self._policy
 
     @property
     def backend(self) -> str | None:
@@ -171,8 +171,8 @@ class KVLayer(nn.Module):
     def update(self, k: Tensor, v: Tensor, valid: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Store tokens, and return decoded keys, values and a mask for your own attention.
 
-        The mask is additive, [batch, 1, tokens, keys], and holds causality, the window and padding. The
-        tensors may be views of the cache, good until its next change.
+        The mask is additive, [batch, 1, tokens, keys], and holds causality, the window and padding. Where heads differ
+        in length it has an entry for each KV head. The tensors may be views of the cache, good until its next change.
         """
         return compiled.update(self, k, v, valid)
 
@@ -238,6 +238,7 @@ class KVLayer(nn.Module):
             if self.evictor is not None:
                 self.evictor.require_queries(num_query_heads, self.store.longest, 0)
         writing.make_room(self, spec, tokens, num_query_heads)
+        self.store.preallocate(tokens)
 
     def prepare(self, tokens: int = 1) -> bool:
         """Count the tokens that graph replays are about to write, and grow, evict or refuse.
@@ -373,6 +374,8 @@ class KVLayer(nn.Module):
         spec = self.store.fit(batch, heads, key_dim, value_dim, like)
         if spec is not self.store.spec:
             self.kind.backend_name(self._backend, like.device, False)  # one that cannot run is refused
+            if self.head_budgets is not None and len(self.head_budgets) != heads:
+                raise CacheError(f"head_budgets has {len(self.head_budgets)} entries, but the keys have {heads} heads.")
         return spec
 
     def _commit(self, commit: editing.Commit) -> None:

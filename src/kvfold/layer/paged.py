@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..eviction.evictor import Description
 from ..eviction.moving import View
-from ..layouts import Allocator, Paged
+from ..layouts import PAGE_SIZES, Allocator, Paged
 from ..ops import pages
 from ..ops.state import NO_LIMIT, Sequences
 from . import buffers
@@ -26,8 +26,7 @@ class PagedStore(Store):
 
     def __init__(self, settings: Settings, tensors: dict[str, Tensor], mark: Mark) -> None:
         super().__init__(settings, tensors, mark)
-        assert isinstance(self.layout, Paged)
-        self.allocator: Allocator = self.layout.pool.allocator
+        self.allocator = self._make_allocator()
         self.table = BlockTable.empty(self.allocator, 0, 0)
         self.room = 0  # tokens that every head can take without a claim
         self.coming: Any = 0  # what the last claim was for, to add to the lengths
@@ -40,6 +39,11 @@ class PagedStore(Store):
     def describe_slots(self, spec: LayerSpec, slots: int) -> Description:
         heads = spec.batch, spec.kv.heads
         return {"table": ((*heads, -(-slots // self.geometry.page)), torch.int32), "limits": (heads, torch.int32)}
+
+    def slots_for(self, tokens: int) -> int:
+        """Only the block table grows, so it may as well double."""
+        most = self.geometry.max_slots or NO_LIMIT
+        return min(1 << max(tokens - 1, PAGE_SIZES[-1] - 1).bit_length(), most) if self.geometry.grows else most
 
     def recount(self) -> list[int]:
         if self.spec is not None:
@@ -58,7 +62,7 @@ class PagedStore(Store):
         self.room -= tokens
         super().expect(tokens)
 
-    def limit_to(self, budget: int) -> None:
+    def limit_to(self, budget: int | np.ndarray) -> None:
         self.table.lengths, self.room = np.minimum(self.table.lengths, budget), 0
         super().limit_to(budget)
 
@@ -85,10 +89,12 @@ class PagedStore(Store):
     def wanted(self, write: Write) -> int:
         if write.budget is None and write.tokens <= self.room and len(write.added) == len(self.table.lengths):
             return 0
-        table = self.table
-        if len(table.lengths) != len(write.added):  # the first write is still to come
-            table = BlockTable.empty(self.allocator, len(write.added), self.allocator.heads)
-        return table.wanted(self._spans(table, write))
+        if len(self.table.lengths) == len(write.added):
+            return self.table.wanted(self._spans(self.table, write))
+        # The first write is still to come, and may be the pool's first too: it then counts whole pages.
+        heads = max(self.allocator.heads, np.size(write.budget))  # type: ignore[arg-type]
+        table = BlockTable.empty(self.allocator, len(write.added), heads)
+        return table.wanted(self._spans(table, write)) * self.allocator.heads // heads
 
     def claim(self, write: Write) -> None:
         self.coming = write.tokens
@@ -104,30 +110,35 @@ class PagedStore(Store):
                 self.table.settle(self.table.lengths)
                 self.tensors["limits"].zero_()
 
-    def copy(self, slots: int) -> ContiguousStore:
+    def copy(self, slots: int, with_evictor: bool = False) -> ContiguousStore:
         kv, table = self.require_spec("This").kv, self.tensors["table"][:, :, : -(-slots // self.geometry.page)]
         gathered = {name: x[:, 0][table].flatten(2, 3)[:, :, :slots] for name, x in self._carved().items()}
-        return ContiguousStore.around(self, {**self.tensors, **buffers.heads_first(gathered, kv)}, slots)
+        return ContiguousStore.around(self, {**self.tensors, **buffers.heads_first(gathered, kv)}, slots, with_evictor)
+
+    def take_pages(self, spec: LayerSpec, lengths: np.ndarray) -> None:
+        """Begin as sequences that have pages for these [batch, heads] tokens. Fill them, and then `count_filled`."""
+        self._require_fit(spec)
+        self.make_room(spec, int(lengths.max()))
+        sequences, heads = np.nonzero(lengths)
+        self._claim(Spans(sequences, heads, np.zeros_like(heads), lengths[sequences, heads]))
+
+    def count_filled(self) -> None:
+        self.settle()
 
     def fill_from(self, source: Store) -> None:
         """Become a copy of a contiguous store that has not wrapped, with its evictor's tensors."""
-        spec, longest = source.require_spec("This"), max(source.recount())
-        lengths = source.tensors["counters"][..., LENGTH].cpu().numpy().astype(np.int64)
-        self._require_fit(spec)
-        self.even_heads = source.even_heads
-        self.make_room(spec, longest)
-        heads = np.nonzero(lengths)
-        self._claim(Spans(*heads, np.zeros_like(lengths[heads]), lengths[heads]))  # type: ignore[arg-type,call-arg]
+        spec, longest = source.require_spec("This"), max(source.held())
+        self.take_pages(spec, source.tensors["counters"][..., LENGTH].cpu().numpy().astype(np.int64))
         places, size = np.nonzero(self.table.pages >= 0), self.geometry.page
-        sequences, kv_heads, indices, targets = _upload(np.stack([*places, self.table.pages[places]]), spec.device)
+        sequences, kv_heads, indices, targets = upload(np.stack([*places, self.table.pages[places]]), spec.device)
         own, count = buffers.heads_first(source.tensors, spec.kv), -(-longest // size)
         for name, field in self._carved().items():
             x = buffers.padded(own[name][:, :, :longest], (*own[name].shape[:2], count * size, field.shape[3]))
             field[targets, 0] = x.unflatten(2, (count, size))[sequences, kv_heads, indices]
         self.install(spec, self.tensors | {name: x for name, x in own.items() if name not in buffers.SLOTTED})
-        self.recount()
+        self.count_filled()
 
-    def _spans(self, table: BlockTable, write: Write) -> Spans:
+    def _spans(self, table: BlockTable, write: Write, ahead: int = 0) -> Spans:
         """The slots that a write changes, for each head that does not have them to itself yet."""
         lengths, limits, added = table.lengths, table.limits, np.array(write.added)[:, None]
         budget = NO_LIMIT if write.budget is None else write.budget
@@ -135,25 +146,32 @@ class PagedStore(Store):
         # The write that fixes a head's statistics packs its first keys again.
         open_up_to = self.format.sinks + self.format.recent if self.format.is_calibrated else -1
         starts = np.where(evicts, 0, np.where(limits > 0, limits, np.where(lengths <= open_up_to, 0, lengths)))
-        ends = np.where(evicts, budget + added * write.is_step, lengths + added)
+        ends = np.where(evicts, budget + added * write.is_step, lengths + added) + ahead
         heads = np.nonzero(evicts | ((added > 0) & (ends > limits)))
         return Spans(heads[0], heads[1], starts[heads], ends[heads])
 
     def _claim(self, spans: Spans) -> None:
-        memory, device = self.allocator.memory, self.require_spec("This").device
-        assert memory is not None
         if len(spans.starts):
-            self.allocator.require(self.table.wanted(spans))
+            self._require_pages(spans)
+            memory, device = self.allocator.memory, self.require_spec("This").device
+            assert memory is not None
             with changing(self.mark):
                 entries, copies = self.table.claim(spans)
                 if copies.size:
-                    sources, targets = _upload(copies, device)
+                    sources, targets = upload(copies, device)
                     memory[targets] = memory[sources]
                 if entries.size:
-                    *places, new = _upload(entries, device)
+                    *places, new = upload(entries, device)
                     self.tensors["table"][tuple(places)] = new
-                self.tensors["limits"].copy_(_upload(self.table.limits, device))
+                self.tensors["limits"].copy_(upload(self.table.limits, device))
         self.room = int((self.table.limits - self.table.lengths).min())
+
+    def _make_allocator(self) -> Allocator:
+        assert isinstance(self.layout, Paged)
+        return self.layout.pool.allocator
+
+    def _require_pages(self, spans: Spans) -> None:
+        self.allocator.require(self.table.wanted(spans))
 
     def _page_kind(self, spec: LayerSpec) -> str:
         kv, layer = spec.kv, "KVLayer" if self.kind.has_vectors else "LatentLayer"
@@ -166,7 +184,10 @@ class PagedStore(Store):
     def _start(self, spec: LayerSpec, tensors: dict[str, Tensor]) -> None:
         with torch.inference_mode(False):
             self.allocator.bind(
-                self._page_kind(spec), spec.kv.heads, pages.token_bytes(self.kind.fields(spec)), spec.device
+                self._page_kind(spec),
+                spec.kv.heads if isinstance(self.layout, Paged) else 1,
+                pages.token_bytes(self.kind.fields(spec)),
+                spec.device,
             )
         with changing(self.mark):
             self.table, self.room = BlockTable.empty(self.allocator, spec.batch, spec.kv.heads), 0
@@ -188,7 +209,7 @@ class PagedStore(Store):
         return pages.storage_of(self.require_spec("This").kv, tensors | self._carved()), sequences
 
 
-def _upload(numbers: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
+def upload(numbers: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
     """From pinned memory, the copy does not wait for the device."""
     x = torch.from_numpy(np.array(numbers, np.int32))
     return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)

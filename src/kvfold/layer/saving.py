@@ -16,9 +16,9 @@ from ..layouts import Growable, Paged, Pool
 from ..ops.addresses import residual_positions
 from ..ops.state import NO_LIMIT, PARTNER
 from ..policies import Policy
-from . import buffers, decoded, writing
+from . import buffers, checks, decoded, housing, writing
 from .buffers import LENGTH
-from .conversion import into_pool
+from .conversion import make_compressed
 from .kind import LayerSpec
 from .layer import KVLayer
 from .store import Store
@@ -41,6 +41,7 @@ def _state_of(layer: KVLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
         layout = Growable(token_major=layout.token_major)
     kind = next(x for x in type(layout).__mro__ if x in layouts.SAVED.values()).__name__.lower()
     policy = None if layer._policy is None else eviction.describe_policy(layer._policy)
+    active = None if layer.policy is None else evictor
     entry = {
         "format": asdict(layer.format),
         "layout": {"kind": kind} | asdict(layout),
@@ -48,15 +49,19 @@ def _state_of(layer: KVLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "rotary": layer.rotary and asdict(layer.rotary),
         "index": layer.index,
         "latent": layer.is_latent,
-        "policy": policy and evictor and policy | {"steps": evictor.steps, "scale": evictor.scale},
-        "idle_policy": policy if evictor is None else None,
+        "policy": policy and active and policy | {"steps": active.steps, "scale": active.scale},
+        "idle_policy": policy if active is None else None,
+        "head_budgets": layer.head_budgets,
+        "compressed": {"sinks": evictor.policy.sinks, "recent": evictor.policy.recent}
+        if evictor and evictor.is_compressed
+        else None,
         "held": None,
     }
     if (spec := store.spec) is None:
         return entry, {}
     kv, longest, capacity = spec.kv, max(store.held()), store.capacity
     if store.geometry.page:
-        capacity = min(layout.slots_for(longest), store.geometry.max_slots or NO_LIMIT)
+        capacity = min(Growable().slots_for(longest), store.geometry.max_slots or NO_LIMIT)
         store = store.copy(max(longest, 1))
     entry["held"] = {
         "shape": [spec.batch, kv.heads, kv.k.dim, kv.v.dim],
@@ -75,9 +80,11 @@ def _live_tensors(store: Store, spec: LayerSpec, slots: int) -> dict[str, Tensor
     tensors = {name: _on_host(used[name]) for name in _describe(store, spec, slots)}
     dead = (decoded.slot_positions(store) < 0)[:, :, :slots].cpu()
     dead_residual = (decoded.if_held(residual_positions(spec.kv, store.view()[1]), store) < 0).cpu()
-    for name, x in buffers.heads_first(tensors, spec.kv).items():
+    for name, x in dict(buffers.heads_first(tensors, spec.kv)).items():
         if name.startswith(("key_", "value_")):
             x[(dead if name in buffers.SLOTTED else dead_residual).expand(x.shape[:3])] = 0
+        if name in buffers.SLOTTED and not store.even_heads:  # one head after another, or most would be padding
+            tensors[name] = x[~dead]
     return tensors
 
 
@@ -95,21 +102,29 @@ def restore(
 ) -> KVLayer:  # fmt: skip
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
+    layout = layouts.SAVED[settings.pop("kind")](**settings)
+    if pool is not None and layout.geometry.max_slots is None:
+        layout = Paged(pool, token_major=layout.token_major)
     layer = kind(
         Format(**entry["format"]),
-        layouts.SAVED[settings.pop("kind")](**settings),
+        layout,
         entry["policy"] and eviction.restore_policy(entry["policy"], policy),
         token_axis=entry["token_axis"],
         rotary=entry["rotary"] and Rotary(**entry["rotary"]),
         backend=backend,
         index=entry.get("index"),
+        head_budgets=entry["policy"] and entry.get("head_budgets"),
     )
     if (idle := entry.get("idle_policy")) and not idle["kind"].startswith("custom"):
         layer._policy = eviction.restore_policy(idle, None)
+        layer.head_budgets = checks.head_budgets(entry["head_budgets"], layer._policy)
+    if entry.get("compressed"):
+        if layer.evictor is not None or layer.is_latent or layout.geometry.window:
+            raise ValueError("a layer of its kind cannot be compressed")
+        make_compressed(layer, **entry["compressed"])
     if entry["held"] is not None:
-        _restore_tokens(layer, entry, saved.under(f"layers.{index}."), device)
-    if pool is not None and layer.layout.geometry.max_slots is None:
-        return into_pool(layer, Paged(pool, token_major=layer.layout.token_major))
+        with housing.filling(layer):
+            _restore_tokens(layer, entry, saved.under(f"layers.{index}."), device)
     return layer
 
 
@@ -122,6 +137,8 @@ def _restore_tokens(
         batch, heads, key_dim, value_dim, torch.empty(0, dtype=_DTYPES[entry["held"]["dtype"]], device=device)
     )
     query_heads = max(tensors["queries"].shape[1] // heads, 1) * heads if "queries" in tensors else None
+    if not store.even_heads:
+        tensors = _padded_heads(tensors, spec)
     longest = _verify(tensors, layer, spec, capacity, query_heads)
     if store.geometry.grows:
         capacity = min(capacity, store.layout.slots_for(longest) + MOST_SPARE)
@@ -137,8 +154,21 @@ def _restore_tokens(
     if evictor is not None:
         writing.make_room(layer, spec, 0, query_heads)
         eviction.restore_state(evictor, spec.kv, tensors, store.view()[1].lengths)
-        evictor.steps = max(int(entry["policy"]["steps"]), longest - evictor.budget, 0)
-        evictor.scale = entry["policy"]["scale"] and float(entry["policy"]["scale"])
+        if about := entry["policy"]:
+            evictor.resume(store.view()[1].lengths, int(about["steps"]), about["scale"] and float(about["scale"]))
+
+
+def _padded_heads(tensors: dict[str, Tensor], spec: LayerSpec) -> dict[str, Tensor]:
+    """Heads of different lengths, which a file has one after another, as a contiguous layout has them."""
+    lengths, padded = tensors["counters"][..., LENGTH], dict(tensors)
+    for name in tensors.keys() & buffers.SLOTTED:
+        x = tensors[name]
+        if x.ndim != 2 or lengths.shape != (spec.batch, spec.kv.heads) or lengths.min() < 0 or lengths.sum() != len(x):
+            raise ValueError("its tensors do not match its counters")
+        is_held = torch.arange(int(lengths.max()), device="cpu") < lengths[..., None]
+        x = x.new_zeros(*is_held.shape, x.shape[1]).index_put_((is_held,), x)
+        padded[name] = x.transpose(1, 2) if spec.kv.token_major else x
+    return padded
 
 
 def _upload(x: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -156,14 +186,18 @@ def _verify(tensors: dict[str, Tensor], layer: KVLayer, spec: LayerSpec, capacit
     longest = int(counters[..., LENGTH].max())
     wanted = _describe(layer.store, spec, min(longest, capacity))
     if layer.evictor is not None:
-        wanted |= eviction.describe_saved(layer.evictor, *spec[:3], min(longest, capacity), query_heads)
+        wanted |= eviction.describe_saved(layer.evictor, *spec[:3], min(longest, capacity), tensors, query_heads)
     if {name: (tuple(x.shape), x.dtype) for name, x in tensors.items()} != wanted:
         raise ValueError("its tensors do not match its description")
     is_sized = 0 < capacity <= min(geometry.max_slots or NO_LIMIT, NO_LIMIT) and (
         geometry.grows or capacity == geometry.max_slots
     )
     has_room = longest <= capacity or (geometry.window and capacity == geometry.max_slots)
-    is_ordered = ((counters >= 0) & (counters <= counters[..., :1]) & (counters == counters[:, :1])).all()
+    is_ordered = (
+        (counters >= 0)
+        & (counters <= counters[..., :1])
+        & ((counters == counters[:, :1]) | (not layer.store.even_heads))
+    ).all()
     partners = tensors["frame"][:, :, PARTNER] if spec.kv.calibrated else torch.zeros(1)
     if not (is_sized and has_room and is_ordered and ((partners >= 0) & (partners < partners.shape[-1])).all()):
         raise ValueError("its counters are out of range")

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,9 @@ class Write(NamedTuple):
     tokens: int
     added: Sequence[int]  # each sequence's real tokens, or a bound
     is_step: bool
-    budget: int | None  # if it evicts: before it, for a step, and otherwise after it
+    budget: (
+        int | np.ndarray | None
+    )  # for all heads or for each, if it evicts: before it, for a step, and otherwise after it
 
 
 class Store(ABC):
@@ -112,7 +115,9 @@ class Store(ABC):
     def recount(self) -> list[int]:
         """`held`, which also makes the host's bounds exact."""
         held = self.held()
-        shortest = min(held, default=0) if self.even_heads else int(self.tensors["counters"][..., LENGTH].min())
+        shortest = (
+            min(held, default=0) if self.even_heads or not held else int(self.tensors["counters"][..., LENGTH].min())
+        )
         self.shortest, self.longest = shortest, max(held, default=0)
         return held
 
@@ -135,12 +140,15 @@ class Store(ABC):
             )
         return needed
 
+    def slots_for(self, tokens: int) -> int:
+        return min(self.layout.slots_for(tokens), self.geometry.max_slots or NO_LIMIT)
+
     def make_room(self, spec: LayerSpec, needed: int) -> None:
         """Allocate, or grow, for heads of `needed` tokens."""
         max_slots = self.geometry.max_slots or NO_LIMIT
         if spec == self.spec and min(needed, max_slots) <= self.capacity:
             return
-        slots = min(self.layout.slots_for(needed), max_slots)
+        slots = self.slots_for(needed)
         if needed > slots and not self.geometry.window and not self.geometry.evicts:
             raise CacheError(f"The cache has a capacity of {slots} tokens, not {needed}.")
         description = self.describe_slots(spec, slots)
@@ -169,9 +177,9 @@ class Store(ABC):
         """Count tokens only in the upper bound, since a replay may never come."""
         self.longest += tokens
 
-    def limit_to(self, budget: int) -> None:
+    def limit_to(self, budget: int | np.ndarray) -> None:
         """Count an eviction."""
-        self.shortest, self.longest = min(self.shortest, budget), min(self.longest, budget)
+        self.shortest, self.longest = min(self.shortest, int(np.min(budget))), min(self.longest, int(np.max(budget)))
 
     def clear(self) -> None:
         """Forget every token. A store that grows gives back its memory; the others keep their addresses."""
@@ -206,12 +214,14 @@ class Store(ABC):
             tensors = {name: buffers.appended(x, theirs[name]) for name, x in self.tensors.items()}
         else:
             tensors = {name: buffers.padded(x, x.shape) for name, x in theirs.items()}
-        self.even_heads = other.even_heads and (self.even_heads or not keeps_own)
         self.install(spec._replace(batch=len(tensors["counters"])), tensors)
 
     def wanted(self, write: Write) -> int:
         """The free pages that `claim` would take."""
         return 0
+
+    def preallocate(self, tokens: int) -> None:  # noqa: B027
+        """Take now any further memory that heads of so many tokens would need."""
 
     def claim(self, write: Write) -> None:  # noqa: B027
         """Make the slots that a write will change the store's own."""
@@ -233,8 +243,8 @@ class Store(ABC):
         """The tensors that grow with the capacity."""
 
     @abstractmethod
-    def copy(self, slots: int) -> "Store":
-        """A contiguous copy, with `slots` slots and no evictor's tensors."""
+    def copy(self, slots: int, with_evictor: bool = False) -> "Store":
+        """A contiguous copy, with `slots` slots. The evictor's tensors are left out, or else shared."""
 
     @abstractmethod
     def _count_slots(self) -> int: ...

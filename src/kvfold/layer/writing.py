@@ -115,7 +115,8 @@ def require_pages(
                 evictor, steps, budget = layer.evictor, True, None
                 if evictor is not None:
                     steps = evictor.is_step(tokens) if is_step is None else is_step
-                    budget = evictor.budget if not steps or evictor.is_due(tokens) else None
+                    may_evict = not (evictor.is_compressed or (steps and not evictor.is_due(tokens)))
+                    budget = evictor.budgets if may_evict else None
                 writes.append(Write(tokens, added, steps, budget))
                 if count := store.wanted(writes[-1]):
                     wanted[store.allocator] += count
@@ -176,7 +177,7 @@ def evict(layer: Parts, chunk: Chunk | None = None) -> None:
         view = source.view()
         queries = evictor.queries(view, ring, chunk)
         candidates = evictor.candidates(backend, view, spec.dtype, longest, queries, layer.index or 0)
-        survivors = evictor.select(candidates, lengths_of(view[1]), evictor.budget)
+        survivors = evictor.select(candidates, lengths_of(view[1]))
         del candidates  # with its decoded keys
         with changing(layer.mark):
             evictor.move(backend, store.view(), view, survivors)
@@ -185,5 +186,5 @@ def evict(layer: Parts, chunk: Chunk | None = None) -> None:
                     store.tensors["queries"].copy_(ring.vectors)
                     store.tensors["query_ends"].copy_(ring.ends)
                 store.wrote(chunk.tokens, chunk.counts)
-            store.limit_to(evictor.budget)
+            store.limit_to(evictor.budgets)
             evictor.steps = 0

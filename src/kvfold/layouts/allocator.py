@@ -1,5 +1,6 @@
 """A pool's memory and its books. It hands out pages of one head, so that heads may differ in length."""
 
+import copy
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ class Allocator:
     Every change is ordered so that an interrupt can lose a page, but never give one to two owners.
     """
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.pages, self.page_size, self.heads = pages, page_size, 1
+    def __init__(self, pages: int, page_size: int, is_shared: bool = True) -> None:
+        self.pages, self.page_size, self.heads, self.is_shared = pages, page_size, 1, is_shared
+        self.epoch = 0  # counts the times that the memory has moved
         self.kind: str | None = None
         self.memory: Tensor | None = None  # uint8 [pages * heads, bytes]
         self.users = self.stack = np.zeros(0, np.int32)
@@ -25,8 +27,12 @@ class Allocator:
         self._returned: list[np.ndarray] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A fork stays in the same pool."""
-        return self
+        """A fork stays in a shared pool."""
+        if self.is_shared:
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     @property
     def free(self) -> int:
@@ -52,6 +58,21 @@ class Allocator:
             memory = make((count, self.page_size * token_bytes), dtype=torch.uint8, device=device)
             users, stack = np.zeros(count, np.int32), np.arange(count - 1, -1, -1, dtype=np.int32)
             vars(self).update(memory=memory, users=users, stack=stack, heads=heads, _top=count, kind=kind)
+
+    def grow_to(self, pages: int) -> None:
+        """For a layer's own pool, which is bound with one head a page."""
+        assert self.memory is not None and self.heads == 1
+        if pages <= self.pages:
+            return
+        with torch.inference_mode(False):
+            make = self.memory.new_empty if self.memory.is_cuda else self.memory.new_zeros
+            memory = make((pages, self.memory.shape[1]))
+            memory[: self.pages] = self.memory
+        grown = {"memory": memory, "pages": pages, "_top": self.free + pages - self.pages, "epoch": self.epoch + 1}
+        if not memory.is_meta:  # which is only being sized, and may be vast
+            stack = np.concatenate([np.arange(pages - 1, self.pages - 1, -1, dtype=np.int32), self.stack])
+            grown |= {"stack": stack, "users": np.pad(self.users, (0, pages - self.pages))}
+        vars(self).update(grown)
 
     def require(self, count: int) -> None:
         if count > self.free:

@@ -64,7 +64,3 @@ class Paged(Layout):
     @cached_property
     def geometry(self) -> Geometry:
         return Geometry(None, grows=True, page=self.pool.page_size)
-
-    def slots_for(self, tokens: int) -> int:
-        """Only the block table grows, so it may as well double."""
-        return 1 << max(tokens - 1, PAGE_SIZES[-1] - 1).bit_length()

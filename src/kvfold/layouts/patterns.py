@@ -1,12 +1,24 @@
-"""Windows that differ by layer."""
+"""Settings that differ by layer."""
 
 from collections.abc import Sequence
+from typing import TypeVar, cast
 
 from ..errors import CacheError, require_int
 
+T = TypeVar("T")
+
+
+def by_layer(name: str, setting: T | Sequence[T], layers: int) -> list[T]:
+    """One for each layer, from one for all or from a list that repeats."""
+    if not isinstance(setting, list | tuple):
+        return [cast(T, setting)] * layers
+    if not setting or layers % len(setting):
+        raise CacheError(f"A pattern of {len(setting)} {name} does not divide {layers} layers.")
+    return list(setting) * (layers // len(setting))
+
 
 def window_pattern(windows: int | Sequence[int] | None, layers: int) -> list[int]:
-    """One window for each layer, from one for all or from a pattern that repeats. 0 means no window."""
+    """0 means no window."""
     if windows is None:
         return [0] * layers
     if not isinstance(windows, Sequence):
@@ -14,6 +26,4 @@ def window_pattern(windows: int | Sequence[int] | None, layers: int) -> list[int
         return [windows] * layers
     for window in windows:
         require_int("Each window", window, 0)
-    if not windows or layers % len(windows):
-        raise CacheError(f"A pattern of {len(windows)} windows does not divide {layers} layers.")
-    return list(windows) * (layers // len(windows))
+    return by_layer("windows", list(windows), layers)

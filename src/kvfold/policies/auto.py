@@ -65,7 +65,7 @@ class Auto(Policy):
 
         # A few decode steps are a small sample, so they move a score only part of the way.
         assert tokens.earlier_scores is not None
-        weight = (-(tokens.counts - self.budget).clamp(min=0) / MEMORY).exp()
+        weight = (-(tokens.counts - tokens.budgets).clamp(min=0) / MEMORY).exp()
         return torch.where(tokens.earlier_scores.isnan(), score, score.lerp(tokens.earlier_scores, weight))
 
 

@@ -51,6 +51,11 @@ class Policy(ABC):
         return 0
 
     @property
+    def least_budget(self) -> int:
+        """The tokens that are protected."""
+        return max(self.sinks + self.recent, 1)
+
+    @property
     def exact_recent(self) -> int:
         """The most recent tokens that a format may keep exact, up to `recent`. A subclass may just set it."""
         return self.recent
@@ -98,6 +103,10 @@ class Observing(Policy):
     @property
     def queries(self) -> int:
         return self.window or max(min(self._WINDOW, self.recent), 1)
+
+    @property
+    def least_budget(self) -> int:
+        return self.sinks + max(self.recent, self.queries)
 
 
 def require_policy(policy: object) -> None:

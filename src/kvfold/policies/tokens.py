@@ -26,17 +26,19 @@ class Tokens:
 
     `positions` and `ages` are [batch, kv_heads, tokens]; a sequence's newest token has age 0. `real` is false, and
     both are -1, at the end of a shorter one. `real` and `counts` have a head axis of 1 while heads are equally long.
+    So has `budgets`, [1, kv_heads, 1], which a profile makes differ from the policy's.
 
     `layer_index` is the layer's place in its model, and `rotary` its RoPE, if known. `queries` are those kept and
     drawn, if any. With `Policy.keeps_scores`, `earlier_scores` are the last eviction's, and NaN for newer tokens.
     """
 
     def __init__(
-        self, backend: Backend, decode: Callable[[bool], Tensor], positions: Tensor, real: Tensor,
+        self, backend: Backend, decode: Callable[[bool], Tensor], positions: Tensor, real: Tensor, budgets: Tensor,
         queries: Queries | None, earlier_scores: Tensor | None, rotary: Rotary | None, layer_index: int,
     ) -> None:  # fmt: skip
         self._backend, self._decode = backend, decode
         self.queries, self.earlier_scores, self.rotary, self.layer_index = queries, earlier_scores, rotary, layer_index
+        self.budgets = budgets
         self.positions, self.real, self.counts = positions, real, real.sum(2, keepdim=True)
 
     @cached_property

@@ -1,0 +1,148 @@
+"""One layer's part in compressing a document: the repeat score, and keeping each head's best tokens.
+
+The score is KVzip's (Kim et al., 2025). With the document cached, the model is fed a stretch of it again. A token of
+the stretch scores the largest weight that any of those queries gives it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..eviction import Evictor
+from ..eviction.state import slots_of
+from ..layouts import Allocator, Growable, Paged
+from ..ops.addresses import lengths_of
+from ..ops.pages import token_bytes
+from ..ops.state import Chunk, Softmax
+from ..policies import Policy
+from . import buffers, decoded, housing
+from .editing import Commit
+from .layer import KVLayer
+from .paged import PagedStore
+from .store import Store
+
+# The most logits that are held at once.
+LOGITS = 2**25
+
+
+def protected(layer: KVLayer) -> tuple[int, int]:
+    """The first and the newest tokens that always stay. A residual token must be among them."""
+    return max(layer.store.format.sinks, Policy.sinks), max(layer.store.format.recent, Policy.recent)
+
+
+def attend_only(layer: KVLayer, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+    """Attention over the history and these tokens, which need no room since nothing is stored."""
+    store = layer.store
+    with ops.running_on(q.device):
+        return layer.kind.attend(layer.operations, *store.view(), Chunk(q, k, v), softmax, store.bounds(), False).out
+
+
+def repeat_scores(layer: KVLayer, q: Tensor, k: Tensor, real: Tensor, stretch: Tensor, softmax: Softmax) -> Tensor:
+    """[batch, heads, tokens] log-weights for a stretch's [batch, tokens] positions, where -1 is none.
+
+    `q` and `k` are the repeat's, and `real` [batch, queries] says which of those count. Each softmax is over the sinks,
+    the stretch and the repeat alone.
+    """
+    store, (batch, heads, tokens, _) = layer.store, k.shape
+    sinks = torch.arange(Policy.sinks, device=q.device).expand(batch, -1)
+    positions = torch.cat([torch.where(sinks < stretch[:, :1], sinks, -1), stretch], 1)
+    with ops.running_on(q.device):
+        if layer.evictor is None:
+            slots = decoded.if_held(positions[:, None], store)
+        else:
+            slots = slots_of(positions, _held_positions(layer))
+        keys = torch.cat([layer.operations.unpack_side(*store.view(), slots, k.dtype, True), k], 2).flatten(0, 1)
+        causal = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril()
+        seen = torch.cat(
+            [(slots >= 0)[:, :, None].expand(-1, heads, tokens, -1), causal.expand(batch, heads, -1, -1)], 3
+        )
+        grouped, real = q.unflatten(1, (heads, -1)).flatten(0, 1) * softmax.scale, real.repeat_interleave(heads, 0)
+        size, scores = max(LOGITS // (grouped.shape[1] * tokens * keys.shape[1]), 1), []
+        for x, own, visible, counted in zip(
+            *(x.split(size) for x in (grouped, keys, seen.flatten(0, 1), real)), strict=True
+        ):
+            logits = (x.flatten(1, 2) @ own.mT).unflatten(1, x.shape[1:3])
+            if softmax.softcap is not None:
+                logits = (logits / softmax.softcap).tanh() * softmax.softcap
+            weights = logits.masked_fill_(~visible[:, None], -torch.inf).log_softmax(3, dtype=torch.float32)
+            best = weights[..., Policy.sinks : positions.shape[1]].amax(1)
+            scores.append(best.masked_fill_(~counted[..., None], -torch.inf).amax(1))
+    return torch.cat(scores).unflatten(0, (batch, heads))
+
+
+def by_slot(layer: KVLayer, scores: Tensor) -> Tensor:
+    """Scores by position as scores by slot: +inf for a protected token, and -inf only where there is none."""
+    (sinks, recent), positions, lengths = protected(layer), _held_positions(layer), lengths_of(layer.store.view()[1])
+    slots, least = torch.arange(positions.shape[2], device=scores.device), torch.finfo(scores.dtype).min
+    scores = scores.gather(2, positions.clamp(min=0).expand(-1, scores.shape[1], -1)).nan_to_num(least)
+    return torch.where(
+        slots < lengths, torch.where((slots < sinks) | (slots >= lengths - recent), torch.inf, scores), -torch.inf
+    )
+
+
+def _held_positions(layer: KVLayer) -> Tensor:
+    slots = decoded.held_positions(layer.store)
+    return (slots if layer.evictor is None else layer.evictor.state.positions_at(slots)).long()
+
+
+def _evictor(layer: KVLayer) -> Evictor:
+    return Evictor.compressed(*protected(layer), layer.rotary)
+
+
+def _describe(layer: KVLayer, store: Store, counts: np.ndarray) -> buffers.Description:
+    """A compressed layer's tensors, but for its pages."""
+    spec = layer.store.require_spec("compress")
+    tensors = buffers.describe_sequences(spec) | store.describe_slots(spec, store.slots_for(int(counts.max())))
+    width = int((counts - protected(layer)[1]).clip(min=0).sum(1).max())
+    return tensors | _evictor(layer).missing(*spec[:3], 0, None) | {"positions": ((spec.batch, width), torch.int32)}
+
+
+def nbytes_keeping(layer: KVLayer, counts: np.ndarray) -> int:
+    """What the layer would hold with these [batch, heads] tokens."""
+    store = housing.make_store(layer.store.settings, _evictor(layer))
+    page, fields = store.geometry.page, layer.kind.fields(layer.store.require_spec("compress"))
+    own = sum(prod(shape) * dtype.itemsize for shape, dtype in _describe(layer, store, counts).values())
+    return own + int((-(-counts // page)).sum()) * page * token_bytes(fields)
+
+
+def require_pages(layers: Sequence[KVLayer], counts: Sequence[np.ndarray]) -> None:
+    """Layers in a pool give back their pages and take others, in turn. Those that a fork holds do not come back."""
+    taken = Counter[Allocator]()
+    for layer, kept in zip(layers, counts, strict=True):
+        if isinstance(layer.layout, Paged) and isinstance(store := layer.store, PagedStore):
+            pages, own = np.unique(store.table.pages[store.table.pages >= 0], return_counts=True)
+            freed = int((store.allocator.users_of(pages) == own).sum())
+            taken[store.allocator] += int((-(-kept // store.geometry.page)).sum()) - freed
+            store.allocator.require(taken[store.allocator])
+
+
+def plan_compression(layer: KVLayer, scores: Tensor, counts: np.ndarray) -> Commit:
+    """Keep each head's `counts` best tokens, from `by_slot`'s scores. They are copied now."""
+    old, evictor, spec = layer.store, _evictor(layer), layer.store.require_spec("compress")
+    layout = Growable(token_major=layer.layout.token_major) if isinstance(layer.layout, Paged) else layer.layout
+    new = housing.make_store(old.settings._replace(layout=layout), evictor)
+    assert isinstance(new, PagedStore)
+    description = _describe(layer, new, counts)
+    new.take_pages(spec, counts)
+    state = buffers.allocate({name: x for name, x in description.items() if name not in new.tensors}, spec)
+    new.install(spec, new.tensors | state)
+    evictor.tensors, budgets = new.tensors, torch.from_numpy(counts).to(spec.device)
+    with ops.running_on(spec.device):
+        survivors = evictor.choose(scores, lengths_of(old.view()[1]), budgets[..., None], int(counts.max()))
+        evictor.move(layer.operations, new.view(), old.view(), survivors, layer.evictor)
+    new.count_filled()
+
+    def commit() -> None:
+        store: Store = new
+        if isinstance(layer.layout, Paged):
+            scratch = new.copy(new.longest, with_evictor=True)
+            old.clear()
+            store = housing.paged_from(scratch, old.settings, evictor)
+        housing.adopt(layer, store, evictor)
+
+    return commit

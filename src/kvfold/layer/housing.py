@@ -1,0 +1,64 @@
+"""Which store a layer has, and putting another in its place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..eviction import Evictor
+from ..layouts import Growable
+from .changes import Mark, changing
+from .contiguous import ContiguousStore
+from .paged import PagedStore
+from .private_pool import PAGE_SIZE, PrivatePoolStore
+from .store import Settings, Store
+from .writing import Parts
+
+
+def make_store(settings: Settings, evictor: Evictor | None) -> Store:
+    """An empty store. Heads of different lengths need pages, so where the layout has no pool they get their own."""
+    geometry, is_even = settings.layout.geometry, evictor is None or evictor.is_even
+    if evictor is not None and not evictor.is_compressed:
+        geometry = geometry._replace(max_slots=evictor.slots, evicts=True)
+    if evictor is None or is_even or geometry.page:
+        store: Store = (PagedStore if geometry.page else ContiguousStore)(
+            settings._replace(geometry=geometry), {}, Mark()
+        )
+    else:
+        geometry = geometry._replace(page=PAGE_SIZE, grows=geometry.grows or evictor.is_compressed)
+        store = PrivatePoolStore(settings._replace(geometry=geometry), {}, Mark(), evictor.head_slots)
+    store.even_heads = is_even
+    return store
+
+
+def adopt(layer: Parts, store: Store, evictor: Evictor | None) -> None:
+    """Make these the layer's parts. The tensors of both are the store's, and become the layer's buffers."""
+    with changing(layer.mark):
+        tensors, own = dict(store.tensors), layer.store.tensors
+        store.tensors, store.mark, store.epoch = own, layer.mark, layer.store.epoch
+        if evictor is not None:
+            evictor.tensors = own
+        layer.store, layer.evictor = store, evictor
+        store.install(store.spec, tensors)
+
+
+def paged_from(scratch: Store, settings: Settings, evictor: Evictor | None) -> Store:
+    """A new store with these settings, and the contents of a contiguous one."""
+    store = make_store(settings, evictor)
+    assert isinstance(store, PagedStore)
+    if scratch.spec is not None:
+        store.fill_from(scratch)
+    return store
+
+
+@contextmanager
+def filling(layer: Parts) -> Iterator[None]:
+    """Within it, a new and empty layer is contiguous. Pages are taken last, when it is known how many are needed."""
+    final = layer.store
+    if not final.geometry.page:
+        yield
+        return
+    layout, geometry = Growable(token_major=final.layout.token_major), final.geometry._replace(page=0, grows=True)
+    scratch = ContiguousStore(final.settings._replace(layout=layout, geometry=geometry), {}, Mark())
+    scratch.even_heads = final.even_heads
+    adopt(layer, scratch, layer.evictor)
+    yield
+    adopt(layer, paged_from(scratch, final.settings, layer.evictor), layer.evictor)
