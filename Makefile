@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench bench-kvpress figures figures-render test-families test-newest test-executorch test-install
+.PHONY: demo test lint bench bench-kvpress bench-kvpress-facts figures figures-render test-families test-newest test-executorch test-install
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -29,8 +29,11 @@ bench: $(VENV)/.peers
 bench-kvpress: .venv-kvpress/.ready
 	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_peer.py
 
+bench-kvpress-facts: .venv-kvpress/.ready
+	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_facts.py
+
 # Measures every suite, or those in SUITES, then rewrites the docs. If one fails, the others are still published.
-figures: $(VENV)/.peers $(if $(filter kvpress,$(or $(SUITES),kvpress)),.venv-kvpress/.ready)
+figures: $(VENV)/.peers $(if $(filter kvpress%,$(or $(SUITES),kvpress)),.venv-kvpress/.ready)
 	$(BIN)/python benchmarks/measure.py $(SUITES); status=$$?; $(BIN)/python benchmarks/render.py && exit $$status
 
 figures-render: $(VENV)/.ready

@@ -17,7 +17,12 @@ from kvfold.cli import Suite, report
 from results import PUBLISHED, ROOT, Result, save
 
 BENCH = [suite.value for suite in Suite]
-SUITES = [*BENCH, "kvpress", "eval", "wan"]
+# A suite that runs in kvpress's environment: its script, and the command that repeats it.
+KVPRESS = {
+    "kvpress": ("kvpress_peer.py", "make bench-kvpress"),
+    "kvpress_facts": ("kvpress_facts.py", "make bench-kvpress-facts"),
+}
+SUITES = [*BENCH, *KVPRESS, "eval", "wan"]
 # Every other suite needs a GPU, and without one would run small shapes.
 ON_CPU = ("cpu", "quality", "eviction", "endless", "kvpress", "eval", "wan")
 # What a process must have before it starts CUDA.
@@ -66,10 +71,11 @@ def _runs_here(suite: str, options: argparse.Namespace) -> bool:
 
 
 def _measure(suite: str, options: argparse.Namespace) -> Result:
-    if suite == "kvpress":
-        output = _output(suite, options.kvpress_python, ROOT / "benchmarks" / "kvpress_peer.py")
+    if suite in KVPRESS:
+        (script, command), small = KVPRESS[suite], ["--small"] * (options.small and suite not in ON_CPU)
+        output = _output(suite, options.kvpress_python, ROOT / "benchmarks" / script, *small)
         machine, *rows = map(json.loads, output.splitlines())
-        return Result("make bench-kvpress", machine, rows)
+        return Result(" ".join([command, *small]), machine, rows)
     if suite == "eval":
         return evaluation(json.loads(_output(suite, sys.executable, "-m", "kvfold", "eval", "--json")))
     if suite == "wan":  # the example draws as it measures, so its result is the picture
