@@ -33,6 +33,14 @@ def quick_interpreter():
         InterpretedFunction.__call__ = call_quickly
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    """The commands keep profiles there. The hub's models, which that variable would move too, stay where they are."""
+    hub = os.path.join(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
+    os.environ.setdefault("HF_HOME", hub)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from ..hf import for_model
+from ..hf.arguments import CACHE
 from ..layer import KVLayer
 from .passages import MODELS
 from .peers import DIM, KV_HEADS, random_tokens
@@ -48,8 +49,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
             full.update(*layer.read()[:2], index)
         cache.count_written(held)
         steps = {
-            "peer": functools.partial(stock, token, past_key_values=full),
-            "int8": functools.partial(model, token, past_key_values=cache),
+            "peer": functools.partial(stock, token, **{CACHE: full}),
+            "int8": functools.partial(model, token, **{CACHE: cache}),
         }
         require_close("int8", steps["int8"]().logits, steps["peer"]().logits, 0.01)
         yield _row(f"model step, {held}", "int8", cache.backend, "DynamicCache", _in_turns(steps))

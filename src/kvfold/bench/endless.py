@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..hf import for_model
+from ..hf.arguments import CACHE
+from ..hf.trial import for_model_quietly
 from ..policies import Streaming
 from . import passages
 from .timing import Row
@@ -26,19 +27,19 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     ids = torch.tensor([passages.tokens_of(AutoTokenizer.from_pretrained(name), "prose")], device=device)
     ends = [BUDGET + SCORED, *(times * model.config.max_position_embeddings for times in (1, 2, 3, 4))]
     fresh = [
-        _perplexities(model, for_model(model, "exact", Streaming(BUDGET)), ids[:, end - ends[0] :], ends[:1])[0]
+        _perplexities(model, for_model_quietly(model, "exact", Streaming(BUDGET)), ids[:, end - ends[0] :], ends[:1])[0]
         for end in ends
     ]
     yield {"cache": "fresh"} | {str(end): x for end, x in zip(ends, fresh, strict=True)}
     for format, renumber in (("int4", True), ("exact", True), ("exact", False)):
-        found = _perplexities(model, for_model(model, format, Streaming(BUDGET, renumber=renumber)), ids, ends)
+        found = _perplexities(model, for_model_quietly(model, format, Streaming(BUDGET, renumber=renumber)), ids, ends)
         yield {"cache": format + ", renumbered" * renumber} | {str(end): x for end, x in zip(ends, found, strict=True)}
 
 
 def _perplexities(model: Any, cache: Any, ids: Tensor, ends: list[int]) -> list[float]:
     losses: dict[int, list[Tensor]] = {end: [] for end in ends}
     for start in range(0, ends[-1], CHUNK):
-        states = model.model(ids[:, start : start + CHUNK], past_key_values=cache).last_hidden_state
+        states = model.model(ids[:, start : start + CHUNK], **{CACHE: cache}).last_hidden_state
         for end in ends:
             if end - SCORED <= start < end:
                 losses[end].append(cross_entropy(model.lm_head(states[0]), ids[0, start + 1 : start + CHUNK + 1]))

@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..hf import for_model
+from ..hf.arguments import CACHE
+from ..hf.trial import for_model_quietly
 from ..layer import KVLayer
 from ..policies import BUILT_IN, RKV, Auto, Policy
 from . import passages
@@ -43,7 +44,7 @@ def compare(model: Any, kind: str, settings: list[Setting]) -> Iterator[Row]:
     prompt, wanted = _attention_inputs(model, texts.prompts), None
     for format, policy in [("exact", None), *settings]:
         cache = _after(model, prompt, format, policy)
-        recall = passages.recall(model(texts.questions, past_key_values=cache.fork()).logits, texts)
+        recall = passages.recall(model(texts.questions, **{CACHE: cache.fork()}).logits, texts)
         ours = _decode(model, cache, texts.continuations, format, policy)
         wanted = ours if wanted is None else wanted
         kl = passages.kl(ours, wanted)
@@ -76,7 +77,7 @@ def _attention_inputs(model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor, Ten
 
 
 def _after(model: Any, prompt: list[tuple[Tensor, Tensor, Tensor]], format: str, policy: Policy | None) -> Any:
-    cache: Any = for_model(model, format, policy)
+    cache: Any = for_model_quietly(model, format, policy)
     for layer, (q, k, v) in zip(cache.core, prompt, strict=True):
         layer.append(k, v, q=q)
     cache.count_written(PROMPT)
@@ -89,7 +90,7 @@ def _decode(model: Any, cache: Any, ids: Tensor, format: str, policy: Policy | N
     for layer in cache.core:
         if layer.evictor is not None:
             layer.evictor.longest_step = size
-    states = [model.model(part, past_key_values=cache).last_hidden_state for part in ids.split(size, 1)]
+    states = [model.model(part, **{CACHE: cache}).last_hidden_state for part in ids.split(size, 1)]
     return model.lm_head(torch.cat(states, 1)).log_softmax(-1)  # type: ignore[no-any-return]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import for_model, generate
+from ..hf.arguments import CACHE
 from ..hf.trial import bytes_of
 from .models import fill, random_llama, without_cudnn
 from .timing import Row, now, require_close
@@ -103,4 +104,4 @@ def _last_step(model: Any, cache: Any, ids: Tensor) -> Tensor:
     for index, (keys, values) in enumerate(cache):
         stock.update(keys[:1, :, :-1], values[:1, :, :-1], index)
     with without_cudnn():
-        return model(ids[:1, -2:-1], past_key_values=stock).logits[:, -1]  # type: ignore[no-any-return]
+        return model(ids[:1, -2:-1], **{CACHE: stock}).logits[:, -1]  # type: ignore[no-any-return]

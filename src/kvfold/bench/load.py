@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..hf import for_model
+from ..hf.arguments import CACHE
 from ..loading import load
 from .models import random_llama
 from .timing import Row, now, require_close, seconds
@@ -19,17 +20,17 @@ from .timing import Row, now, require_close, seconds
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     model, tokens = random_llama(device, small), 1024 if small else 32768
     ids = torch.randint(1, model.config.vocab_size, (1, tokens + 1), device=device)
-    model(ids[:, :-1], past_key_values=for_model(model, "int4"), logits_to_keep=1)  # warms up SDPA
+    model(ids[:, :-1], logits_to_keep=1, **{CACHE: for_model(model, "int4")})  # warms up SDPA
     for format in ("int8", "int4"):
-        model(ids[:, :128], past_key_values=for_model(model, format))  # compiles the kernels
+        model(ids[:, :128], **{CACHE: for_model(model, format)})  # compiles the kernels
         cache, start = for_model(model, format), now(device)
-        model(ids[:, :-1], past_key_values=cache, logits_to_keep=1)
+        model(ids[:, :-1], logits_to_keep=1, **{CACHE: cache})
         prefill = now(device) - start
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "cache.safetensors")
             cache.save(path)
             loading = seconds(functools.partial(load, path, model), device, repeats=3)
-            logits = [model(ids[:, -1:], past_key_values=x).logits for x in (load(path, model), cache)]
+            logits = [model(ids[:, -1:], **{CACHE: x}).logits for x in (load(path, model), cache)]
             yield {
                 "tokens": tokens,
                 "format": format,

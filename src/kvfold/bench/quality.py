@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Quan
 
 from ..errors import CacheError
 from ..hf import for_model
+from ..hf.arguments import CACHE
 from . import stepping
 from .timing import Row
 
@@ -64,8 +65,8 @@ def _compare(
 
 def _forced(model: Any, cache: Any, ids: Tensor, prompt: int) -> Tensor:
     """The log-probabilities of the last `STEPS` steps, with a token a step after the prompt."""
-    model.model(ids[:, :prompt], past_key_values=cache)
-    states = [model.model(token, past_key_values=cache).last_hidden_state for token in ids[:, prompt:].split(1, 1)]
+    model.model(ids[:, :prompt], **{CACHE: cache})
+    states = [model.model(token, **{CACHE: cache}).last_hidden_state for token in ids[:, prompt:].split(1, 1)]
     return _log_probabilities(model, torch.cat(states, 1))
 
 

@@ -24,7 +24,10 @@ app = typer.Typer(
 Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
 FormatName = Annotated[
     str | None,
-    typer.Option(help="exact, fp8, int8, int4, k8v4, k4v2 or plain-int8.", show_default="int8; fp8 for a latent cache"),
+    typer.Option(
+        help="exact, fp8, int8, int4, plain-int8, or 2, 4 or 8 bits each for keys and values, as in k8v4 and k4v2.",
+        show_default="int8; fp8 for a latent cache",
+    ),
 ]
 Document = Annotated[Path | None, typer.Option(help="A UTF-8 text file that the model reads first.")]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
@@ -59,6 +62,19 @@ Evict = Annotated[
 Budget = Annotated[
     str | None, typer.Option(help="Tokens kept for each KV head, such as 2k.", metavar="COUNT", show_default="all")
 ]
+Keep = Annotated[
+    float | None,
+    typer.Option(
+        help="Compress the document to this share of its tokens, such as 0.35, before the question.", metavar="SHARE"
+    ),
+]
+ProfileFile = Annotated[
+    Path | None,
+    typer.Option(
+        help="Each head's share of a budget, from kvfold.calibrate.", metavar="FILE", show_default="the stored one"
+    ),
+]
+NoProfile = Annotated[bool, typer.Option("--no-profile", help="Give all heads the same budget, which loses facts.")]
 
 
 class Suite(enum.StrEnum):
@@ -96,7 +112,10 @@ def generate(
     format: FormatName = None,
     policy: Evict = None,
     budget: Budget = None,
+    profile: ProfileFile = None,
+    no_profile: NoProfile = False,
     file: Document = None,
+    keep: Keep = None,
     max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
     load_cache: LoadCache = None,
@@ -104,12 +123,17 @@ def generate(
     """Stream an answer, then report the cache's bytes, the speed and the back end on stderr."""
     from . import inputs
 
-    text = inputs.join(inputs.read_document(file), prompt)
+    document = inputs.read_document(file)
+    text = inputs.join(document, prompt)
     inputs.check_files(save_cache, load_cache)
+    inputs.check_keep(keep, policy or budget, file or load_cache)
     kept = inputs.check_budget(policy, budget)
+    source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, text)
+    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, text, source, keep)
+    if keep is not None:
+        conversation.compress(document, text, keep)
     conversation.answer(text, max_new_tokens)
     conversation.save(save_cache)
 
@@ -120,7 +144,10 @@ def chat(
     format: FormatName = None,
     policy: Evict = None,
     budget: Budget = None,
+    profile: ProfileFile = None,
+    no_profile: NoProfile = False,
     file: Document = None,
+    keep: Keep = None,
     max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
     load_cache: LoadCache = None,
@@ -130,13 +157,18 @@ def chat(
 
     document = inputs.read_document(file)
     inputs.check_files(save_cache, load_cache)
+    inputs.check_keep(keep, policy or budget, file or load_cache)
     kept = inputs.check_budget(policy, budget)
+    source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, document)
+    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, document, source, keep)
     for line in inputs.typed_lines():
-        conversation.answer(inputs.join(document, line), max_new_tokens)
-        document = []
+        text = inputs.join(document, line)
+        if keep is not None:
+            conversation.compress(document, text, keep)
+        conversation.answer(text, max_new_tokens)
+        document, keep = [], None
         conversation.save(save_cache)  # after each turn, so that an interruption loses one at the most
 
 
@@ -147,6 +179,8 @@ def evaluate(
     tokens: Annotated[
         str | None, typer.Option(help="How much of it to use.", metavar="COUNT", show_default="up to 2k")
     ] = None,
+    profile: ProfileFile = None,
+    no_profile: NoProfile = False,
     json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw quality against bytes in this .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -156,9 +190,10 @@ def evaluate(
     count = None if tokens is None else parse_tokens(tokens)
     document = inputs.read_document(text or Path(__file__).parent.parent / "bench" / "pride-and-prejudice.txt")
     inputs.check_picture(plot)
+    source = inputs.check_profile(profile, no_profile)
     from .evaluation import run
 
-    run(model, document, count, json, plot)
+    run(model, document, count, source, json, plot)
 
 
 @app.command()
@@ -170,19 +205,24 @@ def plan(
         str | None, typer.Option(help="Room for weights and cache, such as 24GB.", metavar="SIZE")
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="What the model runs in.", show_default="the config's")] = None,
+    profile: ProfileFile = None,
+    no_profile: NoProfile = False,
     json: Json = False,
 ) -> None:
-    """Say what each setting would take, and which ones fit. It reads only the model's config."""
+    """Say what each setting would take, and which ones fit. It needs only the model's config."""
+    from . import inputs
+
     count, room = parse_tokens(tokens), None if memory is None else parse_bytes(memory)
+    source = inputs.check_profile(profile, no_profile)
     from .fitting import run
 
-    run(model, count, batch, room, dtype, json)
+    run(model, count, batch, room, dtype, source, json)
 
 
 @app.command()
 def bench(
     suites: Annotated[
-        list[Suite] | None, typer.Argument(show_default="all but startup, cpu, quality, eviction and endless")
+        list[Suite] | None, typer.Argument(show_default="all but startup, cpu, quality, eviction, endless and facts")
     ] = None,
     json: Json = False,
     small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,

@@ -1,5 +1,6 @@
 """A model, its cache, and the tokens that they have seen."""
 
+import math
 import sys
 import time
 from pathlib import Path
@@ -12,12 +13,18 @@ from rich.filesize import decimal
 from rich.progress import track
 from transformers import TextStreamer
 
-from .. import Format, for_model, generate, load
+from .. import Format, Profile, compress, generate, load
 from ..errors import CacheError
+from ..hf import repeating
 from ..hf.arguments import CACHE
+from ..hf.model import make_layers
+from ..hf.plan import Plan
+from ..hf.sizing import SMALLEST_BUDGET, Setting
+from ..hf.trial import for_model_quietly
 from ..policies import BUILT_IN, Policy, Streaming
-from .inputs import Text
-from .models import load_model
+from . import profiles
+from .inputs import ProfileSource, Text
+from .models import load_model, without_weights
 from .prompts import NO_IDS, Prompter
 
 CHUNK = 1024
@@ -41,20 +48,41 @@ def make_policy(name: str | None, budget: int | None) -> Policy | None:
     return Streaming(budget, renumber=True) if name == "endless" else BUILT_IN[name or "auto"](budget)
 
 
+def _require_compressible(plan: Plan, tokens: int, keep: float) -> None:
+    """`compress` would refuse these too, but only once the document is read."""
+    if not plan.can_evict:
+        raise CacheError("This model's cache is latent, keeps only windows, or needs every token. Leave --keep out.")
+    repeating.stretch_for(plan, tokens)
+    if keep < (least := min(SMALLEST_BUDGET / max(tokens, 1), 1)):
+        raise CacheError(
+            f"--keep {keep:g} cannot hold the {SMALLEST_BUDGET} first and newest tokens, which always stay. "
+            f"For {tokens:,} tokens it takes at least {math.ceil(least * 1000) / 1000:g}."
+        )
+
+
 class Conversation:
-    def __init__(self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: Text) -> None:
-        """`opening` is only measured, so that a text that is too long is refused before the weights load."""
+    def __init__(
+        self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: Text,
+        source: ProfileSource = True, keep: float | None = None,
+    ) -> None:  # fmt: skip
+        """`opening` and `keep` are only checked, so that what cannot work is refused before the weights load."""
         chosen = None if format is None else Format(format)
         self.prompter = Prompter(name)
         self._follow(policy)
         if saved is None:  # a saved cache brings its own policy, which may lift the limit
             self.prompter.require_room(opening)
+            if keep is not None:
+                plan = Plan(without_weights(name, None))
+                _require_compressible(plan, len(self.prompter.extend(NO_IDS, opening)), keep)
+        profile = Profile.load(source) if isinstance(source, Path) else None
         self.model = load_model(name)
-        self.cache: Any = (
-            for_model(self.model, chosen, policy)
-            if saved is None
-            else load(saved, self.model, format=format, policy=policy)
-        )
+        if saved is None:
+            profile = profile or self._usual_profile(name, chosen, policy, bool(source))
+            self.cache: Any = for_model_quietly(self.model, chosen, policy, profile=profile)
+        else:
+            self.cache = load(saved, self.model, format=format, policy=policy)
+            if keep is not None and self.cache.policy is not None:
+                raise CacheError(f"{saved} has a budget, and evicts already. Leave --keep out.")
         self._follow(next((layer.policy for layer in self.cache.core if layer.policy), None))
         self.ids = NO_IDS
         if saved is not None:
@@ -64,12 +92,38 @@ class Conversation:
                 )
             self.ids = self.cache.input_ids[0].to("cpu", torch.int32)
 
+    def _usual_profile(
+        self, name: str, format: Format | None, policy: Policy | None, is_wanted: bool
+    ) -> Profile | None:
+        if policy is None or policy.budget >= self.prompter.limit:
+            return None
+        plan = Plan(self.model)
+        # This also refuses a setting that the model cannot take, before any time goes into a profile.
+        if not any(layer.policy for layer in make_layers(plan, format, policy, None)):
+            return None
+        if is_wanted and not isinstance(policy, Streaming):  # whose promise is the same window in every head
+            return profiles.stored_or_made(name, plan, self.prompter.tokenizer)
+        profiles.warn()
+        return None
+
     def _follow(self, policy: Policy | None) -> None:
         """An endless stream has no limit, as long as what it holds and one chunk stay within the context."""
         self.chunk = CHUNK
         if policy is not None and policy.renumbers:
             self.prompter.limit = sys.maxsize
             self.chunk = max(min(CHUNK, self.prompter.context - policy.budget - policy.interval), 1)
+
+    def compress(self, document: Text, turn: Text, keep: float) -> None:
+        """Read the next turn as far as its document goes, and compress all that the cache then holds."""
+        ids = self.prompter.extend(self.ids, turn)[:-1]
+        # The two part where the question begins, whatever the template and the tokenizer make of that place.
+        alone = self.prompter.extend(self.ids, document)[: len(ids)] if document else NO_IDS
+        shared = int((ids[: len(alone)] == alone).cumprod(0).sum())
+        _require_compressible(Plan(self.model), max(shared, self.cache.get_seq_length()), keep)
+        self._read(ids[:shared])
+        tokens, before = self.cache.get_seq_length(), self.cache.nbytes
+        typer.echo(f"Compressing {tokens:,} tokens to {keep * 100:g}%, from {decimal(before)}.", err=True)
+        compress(self.model, self.cache, keep)
 
     def answer(self, text: Text, max_new_tokens: int) -> None:
         ids = self.prompter.extend(self.ids, text)
@@ -114,8 +168,9 @@ class Conversation:
     def _report(self, times: list[float]) -> None:
         tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache.unpacked_size()
         graph = ", CUDA graph" if self.cache.replays else ""
-        policy = self.cache.policy
-        keeping = "" if policy is None else f", {type(policy).__name__} keeping {policy.budget:,}"
+        policies = [layer.policy for layer in self.cache.core if layer.policy]
+        budgets = "/".join(dict.fromkeys(f"{policy.budget:,}" for policy in policies))
+        keeping = f", {Setting('', policies).policy_name} keeping {budgets}" if policies else ""
         typer.echo(
             f"{self.cache.format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
             f"stock cache in {str(dtype).removeprefix('torch.')}: {decimal(stock)} "

@@ -1,11 +1,11 @@
 """`kvfold eval`: every setting, and transformers' own caches, on one model and text."""
 
-import functools
 import json
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -15,43 +15,47 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 
 from ..bench.timing import Row
 from ..errors import CacheError
-from ..hf import for_model, trial
+from ..hf import Profile, for_model, trial
 from ..hf.plan import Plan
-from ..hf.sizing import usual_settings
-from . import plot
+from ..hf.profile import require_fit
+from ..hf.sizing import Setting, usual_settings
+from . import plot, profiles
+from .inputs import ProfileSource
 from .models import load_model
 from .prompts import Prompter
 from .report import table
 
-USUAL, FEWEST = 2048, 320
+USUAL, FEWEST, KEEP = 2048, 320, 0.35
+EXACT = "DynamicCache"
 # Back end, its package, and the key and value axes that gave the lowest KL in `kvfold bench quality`.
 QUANTIZED = (("quanto", "optimum", -1, 0), ("hqq", "hqq", 1, 1))
 
 
-def run(name: str, text: list[str], tokens: int | None, as_json: bool, picture: Path | None) -> None:
+class Entry(NamedTuple):
+    make: Callable[[], Any]
+    keep: float | None = None  # the share that `compress` keeps of the prompt
+
+
+def run(
+    name: str, text: list[str], tokens: int | None, source: ProfileSource, as_json: bool, picture: Path | None
+) -> None:
     prompter = Prompter(name)
     script = _script(prompter, text, tokens)
-    model, status = load_model(name), Console(stderr=True)
-    caches, notes = _caches(model, script)
-    warm_up = trial.Script(script.ids[:, :136], 128, 4, [range(133, 134)])  # compiles kernels
-    rows: list[Row] = []
-    with Progress(console=status, transient=True, disable=not status.is_terminal) as progress:
-        task = progress.add_task("", total=len(caches))
-        for index, (label, make) in enumerate(caches.items()):
-            progress.update(task, description=label, completed=index)
-            if not status.is_terminal:
-                status.print(Text(f"{index + 1}/{len(caches)} {label}"))
-            try:
-                trial.run(model, make(), warm_up)
-                outcome = trial.run(model, cache := make(), script)
-            except Exception as error:
-                if not (label.startswith(("Static", "Quantized")) or (rows and isinstance(error, CacheError))):
-                    raise
-                notes.append(f"{label} does not run here: {str(error).strip().partition(chr(10))[0]}")
-                continue
-            if not rows:
-                exact = outcome
-            rows.append(_row(label, getattr(cache, "backend", None), outcome, exact, script))
+    profile = Profile.load(source) if isinstance(source, Path) else None
+    model = load_model(name)
+    plan, (peers, notes) = Plan(model), _peers(model, script)
+    if profile is not None:
+        require_fit(profile, plan)
+    # transformers' caches come first, while the model still has its own attention.
+    outcomes = _measure(model, peers, script, notes)
+    settings = usual_settings(plan, (script.prompt // 2, script.prompt // 4))
+    if profile is None and any(setting.policy for setting in settings):
+        if source:
+            profile = profiles.stored_or_made(name, plan, prompter.tokenizer)
+        else:
+            profiles.warn()
+    outcomes += _measure(model, _ours(plan, settings, profile), script, notes)
+    rows = [_row(*outcome, outcomes[0][2], script) for outcome in outcomes]
 
     dtype = str(model.dtype).removeprefix("torch.")
     title = f"{name} in {dtype} on {model.device.type}: {script.prompt:,} tokens of prompt, then {script.steps} steps"
@@ -76,20 +80,55 @@ def _script(prompter: Prompter, text: list[str], tokens: int | None) -> trial.Sc
     return trial.write_script(prompter.tokenizer, ids, len(ids))
 
 
-def _caches(model: Any, script: trial.Script) -> tuple[dict[str, Callable[[], Any]], list[str]]:
-    """transformers' come first, while the model still has its own attention. The very first is the exact one."""
-    plan, config, notes = Plan(model), model.config, []
-    caches: dict[str, Callable[[], Any]] = {
-        "DynamicCache": functools.partial(DynamicCache, config=config),
-        "StaticCache": functools.partial(StaticCache, config, script.ids.shape[1]),
+def _peers(model: Any, script: trial.Script) -> tuple[dict[str, Entry], list[str]]:
+    config, notes = model.config, []
+    caches = {
+        EXACT: Entry(partial(DynamicCache, config=config)),
+        "StaticCache": Entry(partial(StaticCache, config, script.ids.shape[1])),
     }
     for backend, package, *axes in QUANTIZED:
         if find_spec(package):
-            caches[f"QuantizedCache {backend}"] = functools.partial(QuantizedCache, backend, config, 4, *axes)
+            caches[f"QuantizedCache {backend}"] = Entry(partial(QuantizedCache, backend, config, 4, *axes))
         else:
             notes.append(f'QuantizedCache {backend} is left out. To add it: pip install "kvfold[bench]"')
-    settings = usual_settings(plan, (script.prompt // 2, script.prompt // 4))
-    return caches | {str(setting): functools.partial(for_model, model, *setting) for setting in settings}, notes
+    return caches, notes
+
+
+def _ours(plan: Plan, settings: list[Setting], profile: Profile | None) -> dict[str, Entry]:
+    caches = {}
+    for setting in settings:
+        own = profile if setting.policy else None
+        label = f"{setting}, profile" if own else str(setting)
+        caches[label] = Entry(partial(trial.for_model_quietly, plan.model, *setting, profile=own))
+    if plan.can_evict:
+        caches[f"int4 + compress({KEEP})"] = Entry(partial(for_model, plan.model, "int4"), KEEP)
+    return caches
+
+
+def _measure(
+    model: Any, caches: dict[str, Entry], script: trial.Script, notes: list[str]
+) -> list[tuple[str, str | None, trial.Outcome]]:
+    """Each cache's label, back end and outcome. One that does not run adds to `notes`."""
+    warm_up = trial.Script(script.ids[:, :136], 128, 4, [range(133, 134)])  # compiles kernels
+    status, outcomes = Console(stderr=True), []
+    with Progress(console=status, transient=True, disable=not status.is_terminal) as progress:
+        task = progress.add_task("", total=len(caches))
+        for index, (label, (make, keep)) in enumerate(caches.items()):
+            progress.update(task, description=label, completed=index)
+            if not status.is_terminal:
+                status.print(Text(f"{index + 1}/{len(caches)} {label}"))
+            try:
+                trial.run(model, make(), warm_up, keep and 0.75)  # half of so short a prompt always stays
+                outcome = trial.run(model, cache := make(), script, keep)
+            except Exception as error:
+                if not (
+                    label.startswith(("Static", "Quantized")) or (label != EXACT and isinstance(error, CacheError))
+                ):
+                    raise
+                notes.append(f"{label} does not run here: {str(error).strip().partition(chr(10))[0]}")
+                continue
+            outcomes.append((label, getattr(cache, "backend", None), outcome))
+    return outcomes
 
 
 def _row(label: str, backend: str | None, ours: trial.Outcome, exact: trial.Outcome, script: trial.Script) -> Row:

@@ -1,6 +1,7 @@
 """`kvfold plan`: what each setting would take, from a model's config."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -8,18 +9,29 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from ..errors import CacheError
-from ..hf import stock
+from ..hf import Profile, stock
 from ..hf.model import make_layers
 from ..hf.plan import Plan
+from ..hf.profile import require_fit
 from ..hf.sizing import Sizer, usual_settings
+from . import profiles
+from .inputs import ProfileSource
 from .models import without_weights
 from .report import table
 
+NONE_STORED = (
+    "Auto is sized with equal heads, since no profile of this model is stored yet. "
+    "With the one that --budget and eval make, a head takes up to about 64 tokens more."
+)
 
-def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | None, as_json: bool) -> None:
+
+def run(
+    name: str, tokens: int, batch: int, memory: int | None, dtype: str | None, source: ProfileSource, as_json: bool
+) -> None:
     model = without_weights(name, dtype)
     plan, weights = Plan(model), sum(x.nbytes for x in model.parameters())
-    sizer = Sizer(plan, lambda setting: make_layers(plan, *setting, tokens), batch, tokens)
+    path, profile = _profile(name, plan, source) or (None, None)
+    sizer = Sizer(plan, lambda setting: make_layers(plan, *setting, tokens, profile=profile), batch, tokens)
     settings = usual_settings(plan, (tokens // 2, tokens // 4, tokens // 8))
     notes, best = _notes(plan, tokens), None
     if memory is not None and memory <= weights:
@@ -32,13 +44,17 @@ def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | Non
         else:
             notes.append(f"The most faithful that fits is {best}. Activations need room too.")
             settings += [best] * (best not in settings)
+    if any(setting.policy for setting in settings):
+        notes.append(
+            f"Auto is sized with the profile {path}." if path else NONE_STORED if source else profiles.FACTS_LOST
+        )
 
     sizes = {str(setting): sizer.nbytes(setting) for setting in settings}
     fits = {setting: memory and size + weights <= memory for setting, size in sizes.items()}
     about = {"model": name, "dtype": str(model.dtype).removeprefix("torch."), "tokens": tokens, "batch": batch}
     if as_json:
         rows = [{"setting": setting, "bytes": size, "fits": fits[setting]} for setting, size in sizes.items()]
-        choice = {"weights": weights, "memory": memory, "best": best and str(best)}
+        choice = {"weights": weights, "memory": memory, "best": best and str(best), "profile": path and str(path)}
         print(json.dumps(about | choice | {"settings": rows, "notes": notes}, indent=1))
         return
     lines: list[Any] = [
@@ -49,6 +65,14 @@ def run(name: str, tokens: int, batch: int, memory: int | None, dtype: str | Non
     ]
     title = f"{name} in {about['dtype']}: {batch} x {tokens:,} tokens, and {decimal(weights)} of weights"
     Console().print(Text(title), table(lines), *map(Text, notes), sep="\n")
+
+
+def _profile(name: str, plan: Plan, source: ProfileSource) -> tuple[Path, Profile] | None:
+    """Making one would take the weights and minutes, and change the bytes by little."""
+    if not isinstance(source, Path):
+        return profiles.newest_stored(name, plan) if source else None
+    require_fit(profile := Profile.load(source), plan)
+    return source, profile
 
 
 def _notes(plan: Plan, tokens: int) -> list[str]:

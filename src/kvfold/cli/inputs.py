@@ -12,6 +12,8 @@ from ..io.sizes import parse_tokens
 # A text is kept in pieces of this many characters, so that a long one is never copied whole.
 PIECE = 2**18
 Text = list[str]
+# The user's own file; or else whether to use the stored profile.
+ProfileSource = Path | bool
 
 
 def read_document(path: Path | None) -> Text:
@@ -70,6 +72,32 @@ def check_budget(policy: str | None, budget: str | None) -> int | None:
     if policy is not None and budget is None:
         raise CacheError(f"--policy {policy} needs --budget, the number of tokens to keep, such as --budget 1024.")
     return None if budget is None else parse_tokens(budget)
+
+
+def check_keep(keep: float | None, eviction: str | None, document: Path | None) -> None:
+    if keep is None:
+        return
+    if not 0 < keep <= 1:
+        raise CacheError(f"--keep must be a share of the tokens, above 0 and up to 1, such as 0.35, not {keep:g}.")
+    if eviction is not None:
+        raise CacheError("--keep compresses once, and --budget and --policy evict all the time. Use one of the two.")
+    if document is None:
+        raise CacheError("--keep needs a document to compress: give --file or --load-cache.")
+
+
+def check_profile(
+    path: Path | None, is_declined: bool, is_evicting: bool = True, saved: Path | None = None
+) -> ProfileSource:
+    if path is None:
+        return not is_declined
+    if is_declined:
+        raise CacheError("--profile and --no-profile contradict each other. Use one of the two.")
+    if saved is not None:
+        raise CacheError("A loaded cache keeps the shares that it was saved with. Leave --profile out.")
+    if not is_evicting:
+        raise CacheError("--profile needs --budget, the number of tokens to share out, such as --budget 1024.")
+    header.require_file(path)
+    return path
 
 
 def check_picture(path: Path | None) -> None:

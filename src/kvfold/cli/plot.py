@@ -9,13 +9,18 @@ from ..errors import CacheError
 
 # A logarithmic axis has no zero, and below this a KL is rounding.
 FLOOR = 1e-6
+GROUPS = {
+    "transformers": ("#777777", "s"),
+    "kvfold": ("#1f6fb2", "o"),
+    "kvfold with eviction": ("#d9730d", "^"),
+    "kvfold with compress": ("#2a8c4a", "D"),
+}
 
 
 def quality_against_bytes(rows: list[Any], title: str, path: Path) -> None:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes, full = figure.subplots(), rows[0]["bytes"]
-    groups = {"transformers": ("#777777", "s"), "kvfold": ("#1f6fb2", "o"), "kvfold with eviction": ("#d9730d", "^")}
-    for group, (colour, marker) in groups.items():
+    for group, (colour, marker) in GROUPS.items():
         own = [row for row in rows if _group(row) == group and row["setting"] not in ("StaticCache", "exact")]
         points = [(100 * row["bytes"] / full, max(row["kl"], FLOOR)) for row in own]
         if own:
@@ -43,4 +48,6 @@ def quality_against_bytes(rows: list[Any], title: str, path: Path) -> None:
 
 
 def _group(row: Any) -> str:
+    if "compress" in row["setting"]:
+        return "kvfold with compress"
     return "transformers" if row["backend"] is None else "kvfold with eviction" if "+" in row["setting"] else "kvfold"

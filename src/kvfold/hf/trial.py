@@ -2,6 +2,7 @@
 
 import random
 import time
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from ..errors import CacheError
 from . import stock
 from .arguments import CACHE
 from .cache import ModelCache
+from .compression import compress
 from .generation import generate
+from .model import for_model
 
 FACT = "\nThe secret number of the {} is"
 NAMES = ("lighthouse", "orchard", "glacier", "library")
@@ -53,9 +56,19 @@ def write_script(tokenizer: Any, text: list[int], tokens: int) -> Script:
     return Script(torch.tensor([ids]), body - steps, steps, answers)
 
 
+def for_model_quietly(model: Any, *settings: Any, **options: Any) -> Any:
+    """For a caller that evicts without a profile on purpose, or that gives the warning in its own words."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With one budget for all heads")
+        return for_model(model, *settings, **options)
+
+
 @torch.no_grad()
-def run(model: Any, cache: Any, script: Script) -> Outcome:
-    """The text is forced on the model a token at a time, through `generate`, so the speed is a user's."""
+def run(model: Any, cache: Any, script: Script, keep: float | None = None) -> Outcome:
+    """The text is forced on the model a token at a time, through `generate`, so the speed is a user's.
+
+    With `keep`, the prompt is compressed first.
+    """
     ids, end, clock = script.ids.to(model.device), script.prompt + script.steps, []
 
     def follow(so_far: Tensor, scores: Tensor) -> Tensor:
@@ -64,6 +77,9 @@ def run(model: Any, cache: Any, script: Script) -> Outcome:
         return scores.new_full(scores.shape, -torch.inf).index_fill_(1, ids.new_tensor([wanted]), 0)
 
     prompt = ids[:, : script.prompt]
+    if keep is not None:
+        model.base_model(prompt[:, :-1], use_cache=True, **{CACHE: cache})
+        compress(model, cache, keep, progress=False)
     output = generate(
         model, prompt, attention_mask=torch.ones_like(prompt), **{CACHE: cache}, max_new_tokens=script.steps,
         do_sample=False, num_beams=1, logits_processor=[follow], output_logits=True, return_dict_in_generate=True,
