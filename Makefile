@@ -60,13 +60,13 @@ $(VENV)/.ready: pyproject.toml Makefile
 test-families: $(VENV)/.ready
 	$(BIN)/python tests/sweep.py
 
-# The adapter's tests are those that use a model. The video's have nothing to add here.
+# The adapter's tests are those that use a model. The benchmarks and the video's have nothing to add here.
 ADAPTER_TESTS = $(filter-out tests/test_video%,$(shell grep -lE '^(from models import|import transformers)' tests/test_*.py))
 
 # Past the upper bound in pyproject.toml too, so that it shows whether the bound can move.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pip install -q --upgrade transformers
-	PYTHONPATH=tests .venv-newest/bin/python $(PYTEST) -p deprecations -k "not triton" $(ADAPTER_TESTS)
+	PYTHONPATH=tests .venv-newest/bin/python $(PYTEST) -p deprecations -k "not triton and not bench" $(ADAPTER_TESTS)
 
 .venv-newest/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv-newest

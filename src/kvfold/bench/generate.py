@@ -87,7 +87,7 @@ def _run(model: Any, name: str, ids: Tensor, prompt: int, is_checked: bool = Fal
         method(
             ids[:, :prompt],
             attention_mask=torch.ones_like(ids[:, :prompt]),
-            past_key_values=cache,
+            **{CACHE: cache},
             max_new_tokens=ids.shape[1] - prompt,
             do_sample=False,
             logits_processor=[follow],

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..hf import for_model, generate
+from ..hf.arguments import CACHE
 from .models import fill, random_llama
 from .timing import TOLERANCE, Row, now, require_close
 
@@ -27,7 +28,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 
     ids = torch.randint(1, config.vocab_size, (1, tokens + 1), device=device)
     options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
-    generate(model, ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
+    generate(model, ids, attention_mask=torch.ones_like(ids), **{CACHE: cache}, **options)
     peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
 
     layer = cache.core[-1]
