@@ -199,3 +199,19 @@ def test_a_step_with_its_eviction_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert layer.lengths == [110]
+
+
+@pytest.mark.parametrize("way", ["paged", "converted", "cropped"])
+def test_a_file_with_no_more_slots_than_the_budget_loads(way, tmp_path):
+    layer = KVLayer("int8", Growable() if way == "converted" else Paged(Pool(16)), Auto(128))
+    layer(*tokens(200))
+    if way == "converted":
+        kvfold.convert(layer, "int4")
+    elif way == "cropped":
+        layer.crop(-3)
+    kvfold.Cache([layer]).save(tmp_path / "cache")
+    (loaded,) = kvfold.load(tmp_path / "cache", device=DEVICE)
+    for count in (1, 40):
+        torch.testing.assert_close(loaded.read(), layer.read(), atol=0, rtol=0)
+        inputs = tokens(count)
+        torch.testing.assert_close(loaded(*inputs), layer(*inputs))

@@ -137,10 +137,10 @@ def check_verb(kind, verb, layers):
 CASES = [(kind, verb) for kind in LAYERS for verb in VERBS if verb != "to" or "paged" not in kind]
 
 
-@pytest.mark.parametrize(("kind", "verb"), [x for x in CASES if x[1] != "first write" or "evicting" not in x[0]])
+@pytest.mark.parametrize(("kind", "verb"), CASES)
 @torch.no_grad()
 def test_an_interrupt_of_layers(kind, verb):
-    check_verb(kind, verb, 1 if verb in (*WRITES, "reset", "to") else 2)
+    check_verb(kind, verb, 1 if verb in (*WRITES, "to") else 2)
 
 
 VIDEOS = {"compress": ("int8", Compress()), "in place": ("exact", Compress()), "roll": ("exact", Roll(2))}
@@ -190,3 +190,34 @@ def check_video(kind, verb, layers):
 @torch.no_grad()
 def test_an_interrupt_of_video(kind, verb):
     check_video(kind, verb, 2 if verb in ("finish", "reset") else 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "verb", "layers"),
+    [("evicting", "first write", 1), ("paged-evicting", "first write", 1), ("ring", "reset", 2)],
+)
+@torch.no_grad()
+def test_an_interrupt_between_two_changes(kind, verb, layers, monkeypatch):
+    files = ("cache.py", "writing.py")
+    monkeypatch.setattr("test_interrupts.sample", lambda times, _: [x for x in times if x[0].endswith(files)])
+    check_verb(kind, verb, layers)
+
+
+@pytest.mark.parametrize("verb", ["fork", "join"])
+def test_an_interrupt_spares_the_paged_layer_that_is_only_copied(verb, monkeypatch):
+    monkeypatch.setattr("test_interrupts.sample", lambda times, _: [x for x in times if x[0].endswith("paged.py")])
+    layout, prompt, step = Paged(Pool(400, 16)), tokens(20), tokens(1)
+
+    def make():
+        (source := KVLayer(PACKED, layout))(*prompt)
+        return source
+
+    def act(source):
+        source.fork() if verb == "fork" else KVLayer(PACKED, layout).join(source)
+
+    def answer(source):
+        source(*step)
+        assert source.lengths == [21]
+        return source.read()
+
+    check_interrupts(make, act, lambda source: [], answer)  # with no reset

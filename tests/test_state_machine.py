@@ -17,7 +17,7 @@ from strategies import backends, formats, layouts
 
 # How far a vector may be from the original, as a share of its length. Zeros would be at 1, and a wrong token at 1.4.
 SLOP = {"exact": 0, "fp8": 0.08, "int8": 0.02, "plain-int8": 0.02, "int4": 0.25, "k8v4": 0.2, "k4v2": 0.55}
-BUDGET, SINKS, RECENT, INTERVAL = 18, 2, 8, 2
+BUDGET, SINKS, RECENT, INTERVAL = 16, 2, 8, 2
 POLICIES = [kind(BUDGET, sinks=SINKS, recent=RECENT, interval=INTERVAL) for kind in (Auto, RKV, KeyDiff, Streaming)]
 PAGED = "paged"  # stands for a layout in the run's own pool
 

@@ -9,7 +9,18 @@ from torch import Tensor, nn
 
 from .errors import CacheError, require_int
 from .io import files
-from .layer import KVLayer, changing, checks, plan_crop, plan_join, plan_prepare, plan_reorder, require_pages, saving
+from .layer import (
+    KVLayer,
+    changing,
+    checks,
+    editing,
+    plan_crop,
+    plan_join,
+    plan_prepare,
+    plan_reorder,
+    require_pages,
+    saving,
+)
 from .layouts import Pool
 from .mla.layer import LatentLayer
 from .policies import Policy
@@ -46,11 +57,6 @@ class LayerList(nn.Module, Generic[Layer]):
         """All memory that the layers hold."""
         return sum(layer.nbytes for layer in self)
 
-    def reset(self) -> None:
-        """Forget every token."""
-        for layer in self:
-            layer.reset()
-
     def fork(self) -> Self:
         """An independent copy."""
         return copy.deepcopy(self)
@@ -80,6 +86,10 @@ class Cache(LayerList[KVLayer]):
                 (x for x in self if x.store.require_spec("prepare").batch == batch), batch, tokens, is_step=True
             )
         return any([commit() for commit in plans])
+
+    def reset(self) -> None:
+        """Forget every token."""
+        editing.reset(*self)
 
     def crop(self, tokens: int) -> None:
         """`crop(-n)` drops the newest n tokens of each row, in every layer or in none."""

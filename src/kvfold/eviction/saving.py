@@ -77,6 +77,11 @@ def restore_state(evictor: Evictor, kv: Spec, saved: dict[str, Tensor], lengths:
     if scored is None:
         scored = torch.where(state.evicted > 0, evictor.budget - evictor.policy.recent, 0)
     is_wrong = (state.evicted < 0) | (scored < 0) | (scored > lengths) | (seen != seen[:, :1]) | (seen >= 2**31)
+    if evictor.is_even and not is_wrong.any() and (most := int(scored.sum(1).max())) > state.positions.shape[1]:
+        # A layer that has evicted may be saved with no spare slot, and `missing` then leaves no room for these.
+        for name in evictor.tensors.keys() & ("positions", "scores"):
+            evictor.tensors[name] = evictor.tensors[name].new_zeros(len(scored), most)
+        state = evictor.state
     width = (state.positions if evictor.is_even else saved["positions"]).shape[1]
     if is_wrong.any() or scored.sum(1).max() > width or (lengths.cpu().numpy() > evictor.budgets + evictor.spare).any():
         raise ValueError("its counters are out of range")

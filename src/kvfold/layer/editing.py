@@ -26,13 +26,14 @@ def _nothing() -> None:
     pass
 
 
-def reset(layer: Parts) -> None:
-    with changing(layer.mark, from_scratch=True):
-        layer.store.clear()
-        if layer.evictor is not None and layer.evictor.is_compressed:
-            housing.adopt(layer, housing.make_store(layer.store.settings, None), None)
-        elif layer.evictor is not None:
-            layer.evictor.reset()
+def reset(*layers: Parts) -> None:
+    with changing(*(layer.mark for layer in layers), from_scratch=True):
+        for layer in layers:
+            layer.store.clear()
+            if layer.evictor is not None and layer.evictor.is_compressed:
+                housing.adopt(layer, housing.make_store(layer.store.settings, None), None)
+            elif layer.evictor is not None:
+                layer.evictor.reset()
 
 
 def plan_crop(layer: Parts, counts: Sequence[int]) -> Commit:

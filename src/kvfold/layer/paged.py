@@ -105,10 +105,11 @@ class PagedStore(Store):
     def settle(self) -> None:
         if self.spec is not None:
             self.recount()
-            with changing(self.mark):
-                self.room = 0
-                self.table.settle(self.table.lengths)
-                self.tensors["limits"].zero_()
+            # Unmarked, since a layer that is only copied comes here too. In this order every line is a good state.
+            self.room = 0
+            self.table.limits = np.zeros_like(self.table.limits)
+            self.tensors["limits"].zero_()
+            self.table.settle(self.table.lengths)
 
     def copy(self, slots: int, with_evictor: bool = False) -> ContiguousStore:
         kv, table = self.require_spec("This").kv, self.tensors["table"][:, :, : -(-slots // self.geometry.page)]

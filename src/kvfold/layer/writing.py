@@ -67,6 +67,10 @@ def plan_prepare(layer: Parts, tokens: int) -> Callable[[], bool]:
 
 def make_room(layer: Parts, spec: LayerSpec, needed: int, query_heads: int | None) -> None:
     store, evictor = layer.store, layer.evictor
+    if evictor is not None and spec is not store.spec:
+        with changing(layer.mark):  # new sequences are of no use without the evictor's tensors
+            store.make_room(spec, needed)
+            return make_room(layer, store.require_spec("This"), needed, query_heads)
     if spec is not store.spec or needed > store.capacity:
         store.make_room(spec, needed)
     if evictor is not None and (missing := evictor.missing(*spec[:3], store.capacity, query_heads)):
