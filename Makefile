@@ -66,7 +66,7 @@ ADAPTER_TESTS = $(filter-out tests/test_video%,$(shell grep -lE '^(from models i
 # Past the upper bound in pyproject.toml too, so that it shows whether the bound can move.
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pip install -q --upgrade transformers
-	PYTHONPATH=tests .venv-newest/bin/python $(PYTEST) -p deprecations -k "not triton and not bench" $(ADAPTER_TESTS)
+	PYTHONPATH=tests .venv-newest/bin/python $(PYTEST) -p deprecations -k "not triton" $(ADAPTER_TESTS)
 
 .venv-newest/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv-newest

@@ -76,6 +76,9 @@ def main(capability):
         )
     if capability == 90:
         flat_batch()
+    if capability != 120:
+        keys = torch.zeros(1, 2, 80, 128, dtype=BF16)
+        kvfold.ops.load("triton").apply_rope(keys, torch.zeros(1, 2, 80), torch.ones(64), False)
     for kernel in compiled:
         print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]), kernel.metadata.enable_fp_fusion)
 

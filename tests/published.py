@@ -33,21 +33,25 @@ def streaming(q, k):
     return torch.arange(len(k)).double()
 
 
-def auto(q, ages, k, positions, frequencies):
+def auto(q, ages, k, positions, frequencies, has_profile=False):
     """kvfold's own, from docs/eviction.md. `ages` are those of the queries."""
     angles = (ages + 1 + ages * 37 % 128)[:, None] * frequencies
     moved = torch.complex(*q.chunk(2, 2)) * torch.polar(torch.ones_like(angles), angles)
     weights = (torch.cat([moved.real, moved.imag], 2) @ k.T / k.shape[1] ** 0.5).softmax(2)
     age, forecast = positions[-1] - positions, weights.square().mean((0, 1)).sqrt()
     forecast[:4] = 0
-    score = _mean_of_neighbours(forecast, 3) * (256 / (age + 1)) ** 0.75
+    score = _mean_of_neighbours(forecast, 3) * (256 / (age + 1)) ** (0.4 if has_profile else 0.75)
 
     def standard(x):
         return torch.cat([x[:4] * 0, (x[4:] - x[4:].mean()) / x[4:].std(correction=0)])
 
+    if has_profile:
+        back = torch.complex(*k.chunk(2, 1)) * torch.exp(-1j * positions[:, None] * frequencies)
+        k = torch.cat([back.real, back.imag], 1)
     rarity = standard(keydiff(q, k))
     far = score[4:][age[4:] >= 256].sum()
-    score[4:] += far**2 / score[4:].sum() * standard(rarity + _mean_of_neighbours(rarity, 5))[4:].softmax(0)
+    weight = (3 if has_profile else 1) * far**2 / score[4:].sum()
+    score[4:] += weight * standard(rarity + _mean_of_neighbours(rarity, 5))[4:].softmax(0)
     return score
 
 

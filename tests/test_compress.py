@@ -76,7 +76,10 @@ def test_it_keeps_the_best_by_one_threshold_and_goes_on_as_if_the_others_were_ma
     cache, length = read(model, inputs, backend=backend), ids.shape[1]
     kvfold.compress(model, cache, keep=0.6)
     scores, kept = repeat_scores(oracle, ids), held(cache)
-    scores[..., :4] = scores[..., -64:] = 2
+    scores = scores / scores[..., 4:-64].mean(2, keepdim=True) ** 0.3
+    ordered = scores[..., 4:-64].flatten(1).sort().values
+    scores = scores / ordered[:, int(0.65 * ordered.shape[1]), None, None] ** 0.4
+    scores[..., :4] = scores[..., -64:] = 1000
     found = torch.cat([scores[i, j, positions] for i, heads in enumerate(kept) for j, positions in enumerate(heads)])
     torch.testing.assert_close(
         found.sort().values, scores.flatten().sort().values[-int(0.6 * 4 * length) :], rtol=1e-3, atol=0
@@ -129,7 +132,7 @@ def test_questions_share_the_documents_pages():
     runs = [run(functools.partial(kvfold.generate, model), question, fork) for fork in forks]
     for other in runs[1:]:
         assert_same_run(other, runs[0], 0)
-    assert allocator.pages <= pages + 4 * 2 * 3 and held(cache) == before
+    assert allocator.pages <= pages + 4 * 2 * 4 and held(cache) == before
     cache.reorder([0, 0, 0])
     beams = run(model.generate, question, cache, num_beams=3)
     kvfold.compress(model, twin := read(model, {name: x.repeat(3, 1) for name, x in inputs.items()}, "int8"), keep=0.5)

@@ -118,9 +118,12 @@ def test_score_kernels_match_their_twins(count, queries, group, dim, strongest):
     q, k = tokens(queries, 2, (group, 1), dim)[0], tokens(count, 2, (1, 1), dim)[1] + 0.5
     reach = torch.randint(-1, count + 1, (2, 1, queries), device=DEVICE)
     inverse = torch.where(torch.arange(count, device=DEVICE) < count * 0.8, 1 / k.norm(dim=3), 0)
+    shifts = torch.randint(100, k.shape[:3], device=DEVICE)
     for name, arguments in (
         ("received", (q, k, reach, 0.3, group if strongest else 1, 1 + count % 2)),
         ("alignment", (k, inverse)),
+        ("apply_rope", (k, shifts, torch.rand(k.shape[3] // 2, device=DEVICE), False)),
+        ("apply_rope", (k, -shifts, torch.rand(3, device=DEVICE), True)),
         ("last_similar", (k, inverse, 0.5)),
     ):
         actual, wanted = (getattr(backend, name)(*arguments) for backend in (kernels, reference))
@@ -135,11 +138,13 @@ def test_scores_do_not_depend_on_the_blocks(monkeypatch):
     torch.testing.assert_close([scored(policy, q, k, "reference")[0] for policy in (RKV(80), SnapKV(80))], whole)
 
 
-def test_auto_scores_as_its_manual_says(backend):
+@pytest.mark.parametrize("has_profile", [False, True])
+def test_auto_scores_as_its_manual_says(backend, has_profile):
     (q, k, _), frequencies = captured()
     q, k, seen = q.float(), k.float(), []
-    layer = KVLayer(policy=spy(Auto(300), seen), rotary=Rotary(frequencies), backend=backend)
-    head = functools.partial(published.auto, frequencies=frequencies.double().cpu())
+    budgets = [300] * k.shape[1] if has_profile else None
+    layer = KVLayer(policy=spy(Auto(300), seen), rotary=Rotary(frequencies), backend=backend, head_budgets=budgets)
+    head = functools.partial(published.auto, frequencies=frequencies.double().cpu(), has_profile=has_profile)
     group = q[0, : q.shape[1] // k.shape[1]].double().cpu()
 
     layer(*cut((q, k, k), 0, 400))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 MODELS = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M", "1.7B"))
-PROMPT, STEPS, DIGITS, KEEP = 7168, 256, 5, 0.35
+PROMPT, STEPS, DIGITS, KEEP = 7168, 256, 5, 0.34
 NAMES = (
     "lighthouse", "orchard", "glacier", "library", "harbor", "volcano", "museum", "bakery", "tunnel", "castle",
     "meadow", "factory",

@@ -94,7 +94,7 @@ def run(model: Any, cache: Any, texts: Documents, keep: float | None) -> Outcome
     output = generate(
         model, start, attention_mask=torch.ones_like(start), max_new_tokens=steps, do_sample=False,
         logits_processor=[follow], output_logits=True, return_dict_in_generate=True, eos_token_id=[], pad_token_id=0,
-        past_key_values=cache,
+        **{CACHE: cache},
     )  # fmt: skip
     shares.append(bytes_of(cache) / (batch * (tokens + steps) * token_bytes(model)))
     facts = documents.recalled(model(texts.questions, **{CACHE: cache}).logits, texts)

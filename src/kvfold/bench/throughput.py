@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import Profile, calibrate, for_model, generate
+from ..hf.arguments import CACHE
 from ..hf.trial import bytes_of
 from ..layer import convert
 from ..policies import Auto, Policy
@@ -26,7 +27,7 @@ from .peers import over_held, random_tokens
 from .timing import TOLERANCE, Row, now, require_close
 
 # A step's activations and logits; and one layer's decoded keys and scores while it evicts.
-SCRATCH_PER_ROW, EVICTING_PER_ROW = 4e6, 56e6
+SCRATCH_PER_ROW, EVICTING_PER_ROW = 4e6, 90e6
 SHARES = (0.4, 2.8, 0.4, 0.4)
 
 
@@ -99,7 +100,7 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
     method: Callable[..., Any] = model.generate if is_stock else functools.partial(generate, model)
     with without_cudnn():
         options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
-        method(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
+        method(ids, attention_mask=torch.ones_like(ids), **{CACHE: cache}, **options)
         times, size = [b - a for a, b in itertools.pairwise(clock)], bytes_of(cache)
     if is_stock:
         return times, None, size

@@ -178,7 +178,7 @@ class Evictor:
         slots = run_of(torch.zeros_like(lengths), tokens, lengths)
         decode = functools.partial(backend.unpack_side, *view, slots, dtype)
         positions, earlier = state.positions_at(slots), state.scores_at(slots)
-        budgets = _on_device(tuple(np.atleast_1d(self.budgets).tolist()), lengths.device)
+        budgets = None if isinstance(self.budgets, int) else _on_device(tuple(self.budgets.tolist()), lengths.device)
         return Tokens(backend, decode, positions, slots >= 0, budgets, queries, earlier, self.rotary, layer_index)
 
     @torch.no_grad()
@@ -192,8 +192,8 @@ class Evictor:
                 f"{type(policy).__name__}.score must return a tensor of [batch, kv_heads, tokens] = "
                 f"{list(positions.shape)} on {positions.device}, not {got}."
             )
-        scores, each = torch.nn.functional.pad(scores, (0, spared)), None if self.is_even else tokens.budgets
-        return self.choose(scores, lengths, each, budget or self.slots - self.spare, spared)
+        scores = torch.nn.functional.pad(scores, (0, spared))
+        return self.choose(scores, lengths, tokens.head_budgets, budget or self.slots - self.spare, spared)
 
     def choose(self, scores: Tensor, lengths: Tensor, each: Tensor | None, most: int, spared: int = 0) -> Survivors:
         """Keep `most` tokens of a head, or its own entry in the column `each`."""

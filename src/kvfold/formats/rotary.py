@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..ops.reference import apply_rope
+
 
 @dataclass(frozen=True, init=False)
 class Rotary:
@@ -26,18 +28,12 @@ class Rotary:
 
     def apply(self, x: Tensor, shifts: Tensor) -> Tensor:
         """Keys or queries [..., dim] as they would be `shifts` [...] positions later."""
-        pairs = len(self.frequencies)
-        first, second = slice(pairs), slice(pairs, 2 * pairs)
-        if self.interleaved:
-            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        angles = shifts[..., None] * _frequencies(self, x.device)
-        cos, sin, moved = angles.cos(), angles.sin(), x.clone()
-        moved[..., first] = x[..., first] * cos - x[..., second] * sin
-        moved[..., second] = x[..., second] * cos + x[..., first] * sin
-        return moved
+        return apply_rope(x, shifts, frequencies_on(self, x.device), self.interleaved)
 
 
 @lru_cache(maxsize=64)
-def _frequencies(rotary: Rotary, device: torch.device) -> Tensor:
-    """Kept on the device, because a copy from the host would wait for it."""
-    return torch.tensor(rotary.frequencies, dtype=torch.float32, device=device)
+def frequencies_on(rotary: Rotary, device: torch.device) -> Tensor:
+    """From pinned memory, the copy does not wait for the device."""
+    with torch.inference_mode(False):
+        on_host = torch.tensor(rotary.frequencies, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+        return on_host.to(device, non_blocking=True)

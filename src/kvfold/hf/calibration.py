@@ -20,8 +20,8 @@ from .profile import Profile
 from .ranking import Ranking
 
 TEXTS = ("calibration-prose.txt", "calibration-code.txt")
-# Of each built-in text, where the model's context allows; and the fewest of any text.
-TOKENS, LEAST_TOKENS = 4096, 128
+# The most of each built-in text, where the model's context allows; and the fewest of any text.
+TOKENS, LEAST_TOKENS = 7168, 128
 # A head's share is what it holds of the tokens when this much of them stays.
 KEEP = 0.35
 
@@ -36,9 +36,9 @@ def calibrate(
         profile = kvfold.calibrate(model)
         cache = kvfold.for_model(model, "int4", kvfold.Auto(2048), profile=profile)
 
-    By default it reads 4,096 tokens each of built-in prose and code, with `tokenizer` or else the one saved with the
-    model. `input_ids` are texts of your own: [tokens], [texts, tokens] with no padding, or a list of any lengths. Each
-    text costs about three prefills. The model is switched to kvfold's attention function, as by `for_model`.
+    By default it reads about 6,000 tokens each of built-in prose and code, with `tokenizer` or else the one saved with
+    the model. `input_ids` are texts of your own: [tokens], [texts, tokens] with no padding, or a list of any lengths.
+    Each text costs about three prefills. The model is switched to kvfold's attention function, as by `for_model`.
     """
     plan = Plan(model)
     if plan.expanders or plan.always_delegates or plan.config.is_encoder_decoder:

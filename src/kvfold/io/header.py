@@ -48,6 +48,6 @@ def require_file(path: str | os.PathLike[str]) -> None:
 def is_saved_cache(path: Path) -> bool:
     try:
         with safe_open(path, "np") as file:
-            return _VERSION_KEY in (file.metadata() or {})
-    except (OSError, SafetensorError):
+            return "layers" in json.loads((file.metadata() or {}).get(_DESCRIPTION_KEY, "{}"))  # a profile has none
+    except (OSError, SafetensorError, ValueError):
         return False

@@ -15,7 +15,7 @@ from .store import Settings, Store, Write
 
 PAGE_SIZE = 64
 # Growth moves the pool, and costs a new CUDA graph. So a claim is for this share more than has been written, at least
-# a page; and since that is the same in every layer, all of them grow at the same step.
+# two pages; and since that is the same in every layer, all of them grow at the same step.
 AHEAD = 1 / 64
 
 
@@ -79,7 +79,8 @@ class PrivatePoolStore(PagedStore):
 
     def claim(self, write: Write) -> None:
         if write.tokens > self.room or write.budget is not None:
-            ahead = max(int((self.written + write.tokens) * AHEAD), PAGE_SIZE) if write.tokens > self.room else 0
+            ahead = max(int((self.written + write.tokens) * AHEAD), 2 * PAGE_SIZE) if write.tokens > self.room else 0
+            self.make_room(self.require_spec("write"), self.longest + write.tokens + ahead)
             spans = self._spans(self.table, write, ahead)
             slots = self.capacity if self.head_slots is None else self.head_slots.clip(max=self.capacity)[spans.heads]
             room = write.tokens + ahead if ahead else self.room

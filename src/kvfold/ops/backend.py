@@ -60,6 +60,9 @@ class Backend(Protocol):
         their largest logit.
         """
 
+    def apply_rope(self, x: Tensor, shifts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
+        """[batch, heads, tokens, dim] as it would be `shifts` [batch, heads, tokens] positions later."""
+
     def alignment(self, k: Tensor, inverse: Tensor) -> Tensor:
         """[batch, heads, tokens]: u . sum(u), for the unit keys u = k * inverse."""
 

@@ -14,6 +14,9 @@ from .tokens import Tokens
 HORIZON, FAR, MEMORY = 128, 256, 128
 # The most queries that are drawn from a long write, and from how many of its newest tokens.
 DRAWN, SPAN = 120, 512
+# How fast a score falls with age, and a factor for rarity: with one budget, and with a profile. There the heads that
+# recall facts have the room to keep old and rare tokens, and the others lose little by it.
+EVEN, PROFILED = (0.75, 1), (0.4, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +54,23 @@ class Auto(Policy):
 
     def score(self, tokens: Tokens) -> Tensor:
         is_open = tokens.real & (tokens.positions >= self.sinks)
-        forecast = _forecast(tokens)
+        budgets, forecast = tokens.head_budgets, _forecast(tokens)
+        decay, factor = EVEN if budgets is None else PROFILED
+        alignment = tokens.alignment if budgets is None else tokens.alignment_without_rope
         if forecast is None:
-            forecast = torch.ones_like(tokens.alignment)
-        wanted = _smooth(torch.where(is_open, forecast, 0), 3) * ((tokens.ages + 1).clamp(min=1) / FAR) ** -0.75
+            forecast = torch.ones_like(alignment)
+        wanted = _smooth(torch.where(is_open, forecast, 0), 3) * ((tokens.ages + 1).clamp(min=1) / FAR) ** -decay
 
         # What a far-looking head will want next depends on a question not yet asked, so it keeps what is rare.
         far = torch.where(is_open & (tokens.ages >= FAR), wanted, 0).sum(2, keepdim=True)
         share = far / torch.where(is_open, wanted, 0).sum(2, keepdim=True).clamp(min=1e-30)
-        rarity = -_standardize(tokens.alignment, is_open)
+        rarity = -_standardize(alignment, is_open)
         rarity = _standardize(rarity + _smooth(rarity, 5), is_open)
-        score = wanted + self.rarity * far * share * torch.where(is_open, rarity, -1e30).softmax(2)
+        score = wanted + self.rarity * factor * far * share * torch.where(is_open, rarity, -1e30).softmax(2)
 
         # A few decode steps are a small sample, so they move a score only part of the way.
         assert tokens.earlier_scores is not None
-        weight = (-(tokens.counts - tokens.budgets).clamp(min=0) / MEMORY).exp()
+        weight = (-(tokens.counts - (self.budget if budgets is None else budgets)).clamp(min=0) / MEMORY).exp()
         return torch.where(tokens.earlier_scores.isnan(), score, score.lerp(tokens.earlier_scores, weight))
 
 

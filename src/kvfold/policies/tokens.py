@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import CacheError
 from ..formats import Rotary
+from ..formats.rotary import frequencies_on
 from ..ops import Backend
 
 # Cosines are summed as integers of this unit, since floating-point atomics would add in any order.
@@ -26,19 +27,20 @@ class Tokens:
 
     `positions` and `ages` are [batch, kv_heads, tokens]; a sequence's newest token has age 0. `real` is false, and
     both are -1, at the end of a shorter one. `real` and `counts` have a head axis of 1 while heads are equally long.
-    So has `budgets`, [1, kv_heads, 1], which a profile makes differ from the policy's.
+    With a profile, `head_budgets` is [1, kv_heads, 1]; without one it is None.
 
     `layer_index` is the layer's place in its model, and `rotary` its RoPE, if known. `queries` are those kept and
     drawn, if any. With `Policy.keeps_scores`, `earlier_scores` are the last eviction's, and NaN for newer tokens.
     """
 
     def __init__(
-        self, backend: Backend, decode: Callable[[bool], Tensor], positions: Tensor, real: Tensor, budgets: Tensor,
-        queries: Queries | None, earlier_scores: Tensor | None, rotary: Rotary | None, layer_index: int,
+        self, backend: Backend, decode: Callable[[bool], Tensor], positions: Tensor, real: Tensor,
+        head_budgets: Tensor | None, queries: Queries | None, earlier_scores: Tensor | None, rotary: Rotary | None,
+        layer_index: int,
     ) -> None:  # fmt: skip
         self._backend, self._decode = backend, decode
         self.queries, self.earlier_scores, self.rotary, self.layer_index = queries, earlier_scores, rotary, layer_index
-        self.budgets = budgets
+        self.head_budgets = head_budgets
         self.positions, self.real, self.counts = positions, real, real.sum(2, keepdim=True)
 
     @cached_property
@@ -58,6 +60,15 @@ class Tokens:
     def alignment(self) -> Tensor:
         """The sum of each key's cosines with all of its head's keys, itself included."""
         return self._backend.alignment(self.keys, self._inverse)
+
+    @cached_property
+    def alignment_without_rope(self) -> Tensor:
+        """The same for keys turned back to position 0, which differ by content alone. It needs `rotary` to do that."""
+        if (rotary := self.rotary) is None:
+            return self.alignment
+        frequencies = frequencies_on(rotary, self.positions.device)
+        keys = self._backend.apply_rope(self.keys, -self.positions, frequencies, rotary.interleaved)
+        return self._backend.alignment(keys, self._inverse)
 
     def similarity(self, forgive: float) -> Tensor:
         """The sum of each key's cosines with the others.

@@ -22,16 +22,17 @@ class History(KVLayer):
 
     def __init__(self, format: Format, layout: Layout, ranking: Ranking | None, backend: str | None) -> None:
         super().__init__(format, layout, backend=backend)
+        self._requested = backend
         self.compressor: Evictor | None = None
         if ranking is not None:
-            self.compressor = Evictor(ranking, slots := layout.slots_for(1), None, self.store.tensors)
+            self.compressor = Evictor(ranking, 0, None, self.store.tensors)
             # `nbytes` promises 4 bytes a slot for positions, and the evictor's two counters are among those.
-            self.compressor.most_scored = max(slots - 2, ranking.budget)
+            self.compressor.most_scored = max(layout.slots_for(1) - 2, ranking.budget)
 
     def require_served(self, like: Tensor) -> None:
         """Refuse a dtype or a device before any change begins."""
         checks.supported_dtype(like.dtype)
-        self.kind.backend_name(self._backend, like.device, False)
+        self.kind.backend_name(self._requested, like.device, False)
 
     def allocate_compressor(self) -> None:
         spec = self.store.require_spec("This")

@@ -1,6 +1,6 @@
 """The operations for a CPU. Those that are large matrix products or copies are PyTorch's, which is as fast there."""
 
-from ..reference import alignment, attend_block, compact, last_similar, received, remember
+from ..reference import alignment, apply_rope, attend_block, compact, last_similar, received, remember
 from .operations import step, store, unpack, unpack_side
 
 PREFERS_SDPA = True
@@ -8,6 +8,7 @@ PREFERS_SDPA = True
 __all__ = [
     "PREFERS_SDPA",
     "alignment",
+    "apply_rope",
     "attend_block",
     "compact",
     "last_similar",

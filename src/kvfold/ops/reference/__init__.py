@@ -3,6 +3,7 @@
 from .attention import attend_block, step
 from .compact import compact
 from .remember import remember
+from .rope import apply_rope
 from .scores import alignment, last_similar, received
 from .store import store
 from .unpack import unpack, unpack_side
@@ -12,6 +13,7 @@ PREFERS_SDPA = True
 __all__ = [
     "PREFERS_SDPA",
     "alignment",
+    "apply_rope",
     "attend_block",
     "compact",
     "last_similar",

@@ -5,6 +5,7 @@ from .compact import compact
 from .dense import attend_block
 from .received import received
 from .remember import remember
+from .rope import apply_rope
 from .similarity import alignment, last_similar
 from .step import step
 from .store import store
@@ -16,6 +17,7 @@ __all__ = [
     "INTERPRETED",
     "PREFERS_SDPA",
     "alignment",
+    "apply_rope",
     "attend_block",
     "compact",
     "last_similar",
