@@ -375,6 +375,15 @@ def test_settings_by_layer(tmp_path):
             kvfold.for_model(model, **options)
 
 
+def test_a_compiled_model_does_not_store_the_repeat(monkeypatch):
+    model = tiny()
+    twin = (cache := read(model, prompt(200))).fork()
+    kvfold.compress(model, twin, keep=0.5)
+    monkeypatch.setattr("kvfold.layer.compiled.is_traced", lambda: True)  # its operator, without the wait to compile
+    kvfold.compress(model, cache, keep=0.5)
+    assert held(cache) == held(twin)
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

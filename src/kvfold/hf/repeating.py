@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache as TransformersCache
 
 from ..errors import CacheError
-from ..layer import checks, compression
+from ..layer import checks, compiled, compression
 from . import identity, stock
 from .arguments import CACHE
 from .cache import ModelCache
@@ -29,6 +29,7 @@ class Probe(ModelLayer):
     def __init__(self, entry: ModelLayer, note: Callable[..., None]) -> None:
         self.__dict__ = vars(entry) | {"is_checked": False}
         self.note = note
+        self.layer_id = compiled.LayerId(self)  # a compiled model finds its layer by this
 
     def attend_eagerly(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
