@@ -384,6 +384,21 @@ def test_a_compiled_model_does_not_store_the_repeat(monkeypatch):
     assert held(cache) == held(twin)
 
 
+@pytest.mark.parametrize("keep", [0.35, 1])
+def test_compressing_again_after_a_crop_keeps_the_positions(keep):
+    model = tiny()
+    whole = (cache := read(model, prompt(300))).fork()
+    kvfold.compress(model, cache, keep=0.5)
+    cache.crop(-50)
+    kvfold.compress(model, cache, keep=keep)
+    for ours, theirs in zip(cache.core, whole.core, strict=True):
+        keys, _, positions = ours.read()
+        wanted = theirs.read()[0].take_along_dim(positions.clamp(min=0)[..., None], 2)
+        assert torch.equal(keys[positions >= 0], wanted[positions >= 0])
+    with pytest.raises(CacheError, match="evicted"):
+        cache.crop(-40)
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

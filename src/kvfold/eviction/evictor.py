@@ -218,6 +218,8 @@ class Evictor:
         if earlier is not None:
             earlier = torch.where(dropped > 0, scores.gather(2, picks.clamp(min=0)), earlier)
         scored = torch.where(dropped[..., 0] > 0, kept[..., 0] - self.policy.recent, old.scored)
+        if self.is_compressed:  # after a crop, the old unbroken run may be shorter than `recent`
+            scored = scored.maximum(((picks >= 0) & (picks < old.scored[..., None])).sum(2, dtype=torch.int32))
         state.record(scored, positions, earlier)
         if state.sink_keys is not None and self.rotary is not None:
             moving.renumber(target, state, dropped, self.rotary)

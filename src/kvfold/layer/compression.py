@@ -98,7 +98,10 @@ def _describe(layer: KVLayer, store: Store, counts: np.ndarray) -> buffers.Descr
     """A compressed layer's tensors, but for its pages."""
     spec = layer.store.require_spec("compress")
     tensors = buffers.describe_sequences(spec) | store.describe_slots(spec, store.slots_for(int(counts.max())))
-    width = int((counts - protected(layer)[1]).clip(min=0).sum(1).max())
+    unbroken: int | np.ndarray = protected(layer)[1]
+    if layer.evictor is not None:  # a crop may have left fewer
+        unbroken = np.minimum(unbroken, (layer.store.view()[1].lengths - layer.evictor.state.scored).cpu().numpy())
+    width = int((counts - unbroken).clip(min=0).sum(1).max())
     return tensors | _evictor(layer).missing(*spec[:3], 0, None) | {"positions": ((spec.batch, width), torch.int32)}
 
 
