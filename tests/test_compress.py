@@ -399,6 +399,18 @@ def test_compressing_again_after_a_crop_keeps_the_positions(keep):
         cache.crop(-40)
 
 
+def test_a_compressed_static_cache_refuses_before_any_layer_writes():
+    model = tiny()
+    kvfold.compress(model, cache := read(model, prompt(300), layout=kvfold.Static(300)), keep=0.5)
+    first, second = (max(map(len, heads)) for heads in held(cache))
+    if first > second:
+        cache.core[1].append(*torch.zeros(2, 1, 2, first - second + 1, 16, device=DEVICE))
+    before = held(cache)
+    with pytest.raises(CacheError, match="capacity of 300"):
+        model(prompt(300 - first)["input_ids"], **{CACHE: cache})
+    assert held(cache) == before
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

@@ -136,9 +136,10 @@ class Columns:
         if mask is not None:
             mask, valid = self._split(mask.to(k.device), tokens)
         for layer in self.layers:
-            if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.evictor):
+            if not (layer.layout.geometry.grows or layer.layout.geometry.window or layer.policy):
                 layer.store.needed(tokens, None if valid is None else valid.sum(1))
-                break
+                if layer.evictor is None:  # compressed layers differ in length, so each is asked
+                    break
         changing(self.mark).__enter__()
         self.valid, self.valid_at, self.unwritten = valid, self.padded_length, len(self.layers)
         if valid is not None:
