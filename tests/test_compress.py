@@ -411,6 +411,14 @@ def test_a_compressed_static_cache_refuses_before_any_layer_writes():
     assert held(cache) == before
 
 
+def test_ids_that_the_model_does_not_know_are_refused(tmp_path):
+    model, inputs = tiny(), prompt(100)
+    (cache := read(model, inputs))._record.crop(0)  # as if written by hand
+    cache.save(tmp_path / "cache", inputs["input_ids"] + 50)
+    with pytest.raises(CacheError, match="knows 0 to 95"):
+        kvfold.compress(model, kvfold.load(tmp_path / "cache", model), keep=0.9)
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

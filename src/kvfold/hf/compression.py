@@ -40,6 +40,8 @@ def compress(
     plan = Plan(model)
     places = _compressible(plan, cache)
     ids, layers = _document(cache), [cache.core[place] for place in places]
+    if (highest := int(ids.max())) >= (known := plan.decoder.get_input_embeddings().num_embeddings):
+        raise CacheError(f"The cache's ids run to {highest}, and the model knows 0 to {known - 1}.")
     lengths, others = (ids >= 0).sum(1).tolist(), cache.nbytes - sum(layer.nbytes for layer in layers)
 
     def nbytes(counts: Sequence[np.ndarray]) -> int:
