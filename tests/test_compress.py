@@ -419,6 +419,12 @@ def test_ids_that_the_model_does_not_know_are_refused(tmp_path):
         kvfold.compress(model, kvfold.load(tmp_path / "cache", model), keep=0.9)
 
 
+def test_formats_by_layer_cannot_share_a_pool():
+    with pytest.raises(CacheError, match="one format, not int4 and int8"):
+        kvfold.for_model(tiny(), ["int8", "int4"], layout=Paged(Pool(9)))
+    kvfold.for_model(tiny("gemma2", **MIXED), ["int8", "int4"], layout=Paged(Pool(9)))
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

@@ -130,12 +130,15 @@ def make_layers(
                     f"most {context - x.interval}, not {x.budget}."
                 )
         rotaries = probe_rotaries(plan.decoder, plan.attention, rotaries)
-    return [
+    layers = [
         kind(*settings, rotary=rotary, backend=backend, index=index, head_budgets=own)
         for *settings, rotary, index, own in zip(
             formats, layouts, policies, rotaries, plan.attention, budgets, strict=True
         )
     ]
+    if len(paged := {layer.format.name for layer in layers if layer.layout.geometry.page}) > 1:
+        raise CacheError(f"A pool's pages hold one format, not {' and '.join(sorted(paged))}. Leave the layout out.")
+    return layers
 
 
 def _policies(policies: list[Policy | None], plan: Plan, layouts: list[Layout]) -> list[Policy | None]:
