@@ -425,6 +425,14 @@ def test_formats_by_layer_cannot_share_a_pool():
     kvfold.for_model(tiny("gemma2", **MIXED), ["int8", "int4"], layout=Paged(Pool(9)))
 
 
+def test_a_profile_in_a_static_layout_evicts_from_every_layer():
+    model = tiny()
+    profile = calibrated(model)
+    profile.shares[:] = torch.tensor([2.0, 1.8]), torch.tensor([0.1, 0.1])
+    cache = read(model, prompt(300), policy=Auto(100), layout=kvfold.Static(130), profile=profile)
+    assert [[len(x) for x in heads] for heads in held(cache)] == [[114, 114], [86, 86]]
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

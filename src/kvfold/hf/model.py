@@ -120,7 +120,8 @@ def make_layers(
     ]
     policies = _policies(given, plan, layouts)
     context = getattr(plan.text, "max_position_embeddings", None)
-    budgets = [None] * count if profile is None else head_budgets(profile, policies, max_tokens, context)
+    capacity = layout.capacity if isinstance(layout, Static) else None
+    budgets = [None] * count if profile is None else head_budgets(profile, policies, max_tokens, context, capacity)
     rotaries = plan.rotaries
     if renumbering := [x for x in given if x and x.renumbers]:
         for x in renumbering:

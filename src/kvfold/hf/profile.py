@@ -83,15 +83,21 @@ def require_fit(profile: object, plan: Plan) -> None:
 
 
 def head_budgets(
-    profile: Profile, policies: Sequence[Policy | None], max_tokens: int | None, context: int | None
-) -> list[list[int] | None]:
-    """For each layer that has a policy. They add up to the policies' budgets, and hold the protected tokens."""
+    profile: Profile, policies: Sequence[Policy | None], max_tokens: int | None, context: int | None,
+    capacity: int | None,
+) -> list[list[int] | None]:  # fmt: skip
+    """For each layer that has a policy. They add up to the policies' budgets, and hold the protected tokens.
+
+    `capacity` is that of the caller's own layout, which a text may outrun.
+    """
     own = [(shares.double().numpy(), policy) for shares, policy in zip(profile.shares, policies, strict=True) if policy]
     if not own:
         return [None] * len(policies)
     least = np.concatenate([np.full(len(shares), policy.least_budget) for shares, policy in own])
     spare = np.concatenate([np.full(len(shares), policy.budget) for shares, policy in own]) - least
     limits = [context - x.interval if x.renumbers and context else np.inf for _, x in own]
+    if capacity is not None:  # a layer whose budgets reach it would not evict, and so would fill up
+        limits = [min(limit, max(capacity - x.interval, x.budget)) for limit, (_, x) in zip(limits, own, strict=True)]
     most = np.repeat(limits, [len(shares) for shares, _ in own]).clip(max=max_tokens or np.inf)
     weights, room = np.concatenate([shares for shares, _ in own]).clip(min=1e-6) * spare, most - least
     # What a head would get beyond the most that it can use goes to the others.
