@@ -433,6 +433,20 @@ def test_a_profile_in_a_static_layout_evicts_from_every_layer():
     assert [[len(x) for x in heads] for heads in held(cache)] == [[114, 114], [86, 86]]
 
 
+def test_a_window_as_long_as_the_context_is_compressed(tmp_path):
+    inputs, caches, runs = prompt(200, 150), [], []
+    question = asking(inputs)
+    for window in (None, 1024):
+        model = tiny("phi3", sliding_window=window)
+        kvfold.compress(model, cache := read(model, inputs, "int8"), keep=0.5)
+        cache.save(tmp_path / "cache")
+        caches.append(held(cache))
+        runs += [run(model.generate, question, x, new=2) for x in (cache, kvfold.load(tmp_path / "cache", model))]
+    assert caches[0] == caches[1]
+    for other in runs[1:]:
+        assert_same_run(other, runs[0])
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

@@ -96,7 +96,9 @@ def _compressible(plan: Plan, cache: Any) -> list[int]:
         raise CacheError("A latent cache, or a model that does its own attention, keeps every token.")
     if any(layer.policy is not None for layer in cache.core):
         raise CacheError("The cache has a policy, which evicts already. Read the document into one that has none.")
-    if not (places := [place for place, layer in enumerate(cache.core) if not layer.layout.geometry.window]):
+    if not (
+        places := [place for place, layer in enumerate(cache.core) if not plan.slides(layer.layout.geometry.window)]
+    ):
         raise CacheError("Every layer keeps a window, so there is nothing to compress.")
     return places
 

@@ -51,7 +51,11 @@ class Plan:
 
     @property
     def can_evict(self) -> bool:
-        return None in self.windows and not (self.expanders or self.always_delegates)
+        return not (all(map(self.slides, self.windows)) or self.expanders or self.always_delegates)
+
+    def slides(self, window: int | None) -> bool:
+        """Some configs give a window as long as the context, which never closes."""
+        return bool(window and window < getattr(self.text, "max_position_embeddings", window + 1))
 
     def assemble(self, layers: Sequence[KVLayer], max_tokens: int | None, most_rows: int | None = None) -> ModelCache:
         columns = Columns(layers, max_tokens, most_rows)

@@ -24,7 +24,7 @@ from . import buffers, decoded, housing
 from .editing import Commit
 from .layer import KVLayer
 from .paged import PagedStore
-from .store import Store
+from .store import Settings, Store
 
 # The most logits that are held at once.
 LOGITS = 2**25
@@ -94,6 +94,12 @@ def _evictor(layer: KVLayer) -> Evictor:
     return Evictor.compressed(*protected(layer), layer.rotary)
 
 
+def _unbounded(layer: KVLayer) -> Settings:
+    """Its settings, without a window that is as long as the model's context: slots cease to be positions."""
+    settings, layout = layer.store.settings, layer.layout
+    return settings._replace(layout=Growable(token_major=layout.token_major)) if layout.geometry.window else settings
+
+
 def _describe(layer: KVLayer, store: Store, counts: np.ndarray) -> buffers.Description:
     """A compressed layer's tensors, but for its pages."""
     spec = layer.store.require_spec("compress")
@@ -107,7 +113,7 @@ def _describe(layer: KVLayer, store: Store, counts: np.ndarray) -> buffers.Descr
 
 def nbytes_keeping(layer: KVLayer, counts: np.ndarray) -> int:
     """What the layer would hold with these [batch, heads] tokens."""
-    store = housing.make_store(layer.store.settings, _evictor(layer))
+    store = housing.make_store(_unbounded(layer), _evictor(layer))
     page, fields = store.geometry.page, layer.kind.fields(layer.store.require_spec("compress"))
     own = sum(prod(shape) * dtype.itemsize for shape, dtype in _describe(layer, store, counts).values())
     return own + int((-(-counts // page)).sum()) * page * token_bytes(fields)
@@ -127,8 +133,10 @@ def require_pages(layers: Sequence[KVLayer], counts: Sequence[np.ndarray]) -> No
 def plan_compression(layer: KVLayer, scores: Tensor, counts: np.ndarray) -> Commit:
     """Keep each head's `counts` best tokens, from `by_slot`'s scores. They are copied now."""
     old, evictor, spec = layer.store, _evictor(layer), layer.store.require_spec("compress")
-    layout = Growable(token_major=layer.layout.token_major) if isinstance(layer.layout, Paged) else layer.layout
-    new = housing.make_store(old.settings._replace(layout=layout), evictor)
+    settings, spec = _unbounded(layer), spec._replace(kv=spec.kv._replace(window=0, pinned=0))
+    if isinstance(layer.layout, Paged):
+        settings = settings._replace(layout=Growable(token_major=layer.layout.token_major))
+    new = housing.make_store(settings, evictor)
     assert isinstance(new, PagedStore)
     description = _describe(layer, new, counts)
     new.take_pages(spec, counts)
