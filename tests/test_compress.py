@@ -375,6 +375,78 @@ def test_settings_by_layer(tmp_path):
             kvfold.for_model(model, **options)
 
 
+def test_a_compiled_model_does_not_store_the_repeat(monkeypatch):
+    model = tiny()
+    twin = (cache := read(model, prompt(200))).fork()
+    kvfold.compress(model, twin, keep=0.5)
+    monkeypatch.setattr("kvfold.layer.compiled.is_traced", lambda: True)  # its operator, without the wait to compile
+    kvfold.compress(model, cache, keep=0.5)
+    assert held(cache) == held(twin)
+
+
+@pytest.mark.parametrize("keep", [0.35, 1])
+def test_compressing_again_after_a_crop_keeps_the_positions(keep):
+    model = tiny()
+    whole = (cache := read(model, prompt(300))).fork()
+    kvfold.compress(model, cache, keep=0.5)
+    cache.crop(-50)
+    kvfold.compress(model, cache, keep=keep)
+    for ours, theirs in zip(cache.core, whole.core, strict=True):
+        keys, _, positions = ours.read()
+        wanted = theirs.read()[0].take_along_dim(positions.clamp(min=0)[..., None], 2)
+        assert torch.equal(keys[positions >= 0], wanted[positions >= 0])
+    with pytest.raises(CacheError, match="evicted"):
+        cache.crop(-40)
+
+
+def test_a_compressed_static_cache_refuses_before_any_layer_writes():
+    model = tiny()
+    kvfold.compress(model, cache := read(model, prompt(300), layout=kvfold.Static(300)), keep=0.5)
+    first, second = (max(map(len, heads)) for heads in held(cache))
+    if first > second:
+        cache.core[1].append(*torch.zeros(2, 1, 2, first - second + 1, 16, device=DEVICE))
+    before = held(cache)
+    with pytest.raises(CacheError, match="capacity of 300"):
+        model(prompt(300 - first)["input_ids"], **{CACHE: cache})
+    assert held(cache) == before
+
+
+def test_ids_that_the_model_does_not_know_are_refused(tmp_path):
+    model, inputs = tiny(), prompt(100)
+    (cache := read(model, inputs))._record.crop(0)  # as if written by hand
+    cache.save(tmp_path / "cache", inputs["input_ids"] + 50)
+    with pytest.raises(CacheError, match="knows 0 to 95"):
+        kvfold.compress(model, kvfold.load(tmp_path / "cache", model), keep=0.9)
+
+
+def test_formats_by_layer_cannot_share_a_pool():
+    with pytest.raises(CacheError, match="one format, not int4 and int8"):
+        kvfold.for_model(tiny(), ["int8", "int4"], layout=Paged(Pool(9)))
+    kvfold.for_model(tiny("gemma2", **MIXED), ["int8", "int4"], layout=Paged(Pool(9)))
+
+
+def test_a_profile_in_a_static_layout_evicts_from_every_layer():
+    model = tiny()
+    profile = calibrated(model)
+    profile.shares[:] = torch.tensor([2.0, 1.8]), torch.tensor([0.1, 0.1])
+    cache = read(model, prompt(300), policy=Auto(100), layout=kvfold.Static(130), profile=profile)
+    assert [[len(x) for x in heads] for heads in held(cache)] == [[114, 114], [86, 86]]
+
+
+def test_a_window_as_long_as_the_context_is_compressed(tmp_path):
+    inputs, caches, runs = prompt(200, 150), [], []
+    question = asking(inputs)
+    for window in (None, 1024):
+        model = tiny("phi3", sliding_window=window)
+        kvfold.compress(model, cache := read(model, inputs, "int8"), keep=0.5)
+        cache.save(tmp_path / "cache")
+        caches.append(held(cache))
+        runs += [run(model.generate, question, x, new=2) for x in (cache, kvfold.load(tmp_path / "cache", model))]
+    assert caches[0] == caches[1]
+    for other in runs[1:]:
+        assert_same_run(other, runs[0])
+
+
 @needs_gpu
 @pytest.mark.parametrize("way", ["compress", "profile"])
 def test_replays_equal_eager_steps_on_uneven_heads(way):

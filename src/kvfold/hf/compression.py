@@ -40,6 +40,8 @@ def compress(
     plan = Plan(model)
     places = _compressible(plan, cache)
     ids, layers = _document(cache), [cache.core[place] for place in places]
+    if (highest := int(ids.max())) >= (known := plan.decoder.get_input_embeddings().num_embeddings):
+        raise CacheError(f"The cache's ids run to {highest}, and the model knows 0 to {known - 1}.")
     lengths, others = (ids >= 0).sum(1).tolist(), cache.nbytes - sum(layer.nbytes for layer in layers)
 
     def nbytes(counts: Sequence[np.ndarray]) -> int:
@@ -94,7 +96,9 @@ def _compressible(plan: Plan, cache: Any) -> list[int]:
         raise CacheError("A latent cache, or a model that does its own attention, keeps every token.")
     if any(layer.policy is not None for layer in cache.core):
         raise CacheError("The cache has a policy, which evicts already. Read the document into one that has none.")
-    if not (places := [place for place, layer in enumerate(cache.core) if not layer.layout.geometry.window]):
+    if not (
+        places := [place for place, layer in enumerate(cache.core) if not plan.slides(layer.layout.geometry.window)]
+    ):
         raise CacheError("Every layer keeps a window, so there is nothing to compress.")
     return places
 
