@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from .cache import Cache
     from .errors import CacheError
     from .formats import Format, Rotary
-    from .hf import Profile, calibrate, compress, for_model, generate
+    from .hf import Profile, calibrate, compress, disable, enable, for_model, generate
     from .layer import KVLayer, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
     from .ops.update_cache import update_cache
     from .policies import RKV, Auto, KeyDiff, Policy, SnapKV, Streaming
+
+__version__ = "0.1.0"
 
 __all__ = [
     "RKV",
@@ -36,6 +38,8 @@ __all__ = [
     "calibrate",
     "compress",
     "convert",
+    "disable",
+    "enable",
     "for_model",
     "generate",
     "load",
@@ -49,7 +53,7 @@ _HOMES = {
     "cache": ("Cache",),
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
-    "hf": ("Profile", "calibrate", "compress", "for_model", "generate"),
+    "hf": ("Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"),
     "layer": ("KVLayer", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),

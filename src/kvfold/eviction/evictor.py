@@ -134,10 +134,13 @@ class Evictor:
         elif longest and (kept := self.tensors.get("queries")) is not None and kept.shape[1] != query_heads:
             raise CacheError(f"The policy has kept queries of {kept.shape[1]} heads, but these have {query_heads}.")
 
+    def unbroken(self, lengths: Tensor) -> Tensor:
+        """For each sequence, the newest run of tokens that every head holds. `lengths` is [batch, heads]."""
+        return torch.where(self.state.evicted > 0, lengths - self.state.scored, 2**30).amin(1)
+
     def require_unbroken(self, lengths: Tensor, counts: Sequence[int]) -> None:
-        """A crop may take only the newest run of tokens, which every head holds. `lengths` is [batch, heads]."""
-        state = self.state
-        runs = torch.where(state.evicted > 0, lengths - state.scored, 2**30).amin(1)
+        """A crop may take no more."""
+        state, runs = self.state, self.unbroken(lengths)
         for run, seen, count in zip(runs.tolist(), (lengths + state.evicted)[:, 0].tolist(), counts, strict=True):
             if count > run:
                 raise CacheError(

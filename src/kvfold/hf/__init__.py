@@ -5,5 +5,6 @@ from .compression import compress
 from .generation import generate
 from .model import for_model
 from .profile import Profile
+from .switch import disable, enable
 
-__all__ = ["Profile", "calibrate", "compress", "for_model", "generate"]
+__all__ = ["Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"]

@@ -15,6 +15,9 @@ from . import delegation, latent
 from .layer import Handle
 from .masks import PREFIX, LazyMask, make_mask
 
+# For each of our names, the implementation that it replaced.
+REPLACED: dict[str, str] = {}
+
 
 @cache
 def register(previous: str) -> str:
@@ -33,6 +36,7 @@ def register(previous: str) -> str:
 
     # In capitals, because transformers looks for "sdpa" and "flash" anywhere in a name.
     name = PREFIX + re.sub(r"\W", "_", previous).upper()
+    REPLACED[name] = previous
     AttentionInterface.register(name, attention)
     AttentionMaskInterface.register(name, mask)
     return name

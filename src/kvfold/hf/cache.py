@@ -13,7 +13,7 @@ from ..cache import Cache
 from ..errors import CacheError
 from ..formats import Format
 from ..io import files
-from ..layer import changing, checks, compiled, plan_crop, plan_join, plan_reorder
+from ..layer import changing, checks, compiled, editing, plan_crop, plan_join, plan_reorder
 from ..policies import Policy
 from . import identity, stock
 from .columns import Columns, changing_unless_refused
@@ -43,7 +43,8 @@ class ModelCache(TransformersCache):
     """A transformers cache whose attention layers are `KVLayer`s. Recurrent layers keep their stock state.
 
     `input_ids` are those that a loaded file was saved with. `captures` and `replays` count what
-    `kvfold.generate` did with CUDA graphs.
+    `kvfold.generate` did with CUDA graphs. `reused_tokens` are those of the last `generate()`'s prompt that it did not
+    compute.
     """
 
     def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: identity.Origin) -> None:
@@ -57,7 +58,7 @@ class ModelCache(TransformersCache):
         self._graph: Any = None
         self._length_on_device: Tensor | None = None
         self._is_warming_up = False
-        self.captures = self.replays = 0
+        self.captures = self.replays = self.reused_tokens = 0
 
     def __repr__(self) -> str:
         policy = "" if self.policy is None else f", {self.policy}"
@@ -132,12 +133,18 @@ class ModelCache(TransformersCache):
         """Forget every token. Preallocated layers keep their memory, and so their CUDA graph."""
         self._reset()
 
-    def _reset(self, also: Callable[[], None] = lambda: None) -> None:
+    def _rewind(self) -> None:
+        """Begin as a new cache, in the same memory, and so with the same CUDA graph."""
+        self._reset(keeps_memory=True)
+        self._call, self.captures, self.replays = Call(), 0, 0
+        self._columns.delegated, self._columns.delegations = 0, []
+
+    def _reset(self, also: Callable[[], None] = lambda: None, keeps_memory: bool = False) -> None:
         """Here and below, `also` changes an encoder-decoder's cross-attention under the same mark."""
         with changing(self._columns.mark, self._columns.outer_mark, from_scratch=True):
-            self.core.reset()
+            editing.reset(*self.core, keeps_memory=keeps_memory)
             self._columns.reset()
-            self.input_ids, self._is_warming_up = None, False
+            self.input_ids, self._is_warming_up, self.reused_tokens = None, False, 0
             for index, blank in self._blank.items():
                 self.layers[index] = copy.deepcopy(blank)
             also()

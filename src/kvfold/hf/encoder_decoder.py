@@ -47,6 +47,10 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return self.self_attention_cache.attention_mask  # type: ignore[no-any-return]
 
     @property
+    def reused_tokens(self) -> int:
+        return self.self_attention_cache.reused_tokens  # type: ignore[no-any-return]
+
+    @property
     def core(self) -> Cache:
         return self.self_attention_cache.core  # type: ignore[no-any-return]
 

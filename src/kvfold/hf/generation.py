@@ -3,18 +3,23 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import CacheError, require_int
+from ..layouts import Growable
 from .arguments import CACHE
 from .cache import ModelCache
 from .graph import Replayer, say_once
 from .identity import rope_limit
 from .inputs import CACHE_NAMES, cache_in
+from .prefixes import Visit
+
+_entered = threading.local()
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -23,30 +28,63 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     The cache keeps what it shares with the start of the prompt, and drops the rest. Without a cache from
     `for_model` this is plain `generate()`. A model that cannot be captured runs eagerly, with one warning.
     """
-    if (cache := cache_in(kwargs)) is None:
-        return model.generate(*args, **kwargs)  # type: ignore[operator]
-    given = [kwargs.pop(name, None) for name in CACHE_NAMES]
+    # `model.generate` may itself have been routed here. Called again, this goes to the class's own.
+    outer: tuple[nn.Module, ...] = getattr(_entered, "models", ())
+    is_routed, _entered.models = any(x is model for x in outer), (*outer, model)
+    try:
+        if cache_in(kwargs) is not None:
+            return run(model, None if is_routed else _own_generate(model), args, kwargs)
+        stand_in: Any = _twin(model, None, "", None) if is_routed else model
+        return stand_in.generate(*args, **kwargs)
+    finally:
+        _entered.models = outer
+
+
+def is_running(kwargs: dict[str, Any]) -> bool:
+    """Whether these are the arguments that `run` has passed on."""
+    return (cache := cache_in(kwargs)) is not None and cache._call.is_running
+
+
+def run(
+    model: nn.Module, own: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any], may_drop: bool = True,
+    visit: Visit | None = None, is_switched: bool = False,
+) -> Any:  # fmt: skip
+    """The class's `generate()`, or else `own`, with the cache of ours that is among `kwargs`."""
+    cache, given = cache_in(kwargs), [kwargs.pop(name, None) for name in CACHE_NAMES]
     kwargs[CACHE] = next(x for x in given if x is not None)  # under the name that this transformers prefers
     path, inner = next(((n, x) for n, x in model.named_modules() if isinstance(x, PreTrainedModel)), ("", model))
     is_decoder_only = kwargs[CACHE] is cache
     is_cuda = next(model.parameters()).is_cuda
     if is_cuda and (path or not is_decoder_only):
         say_once(model, "it is wrapped" if is_decoder_only else "it is an encoder-decoder")
-    stand_in: Any = model
+    forward, call = None, cache._call
     if is_decoder_only:
-        replayer = Replayer(inner, cache) if is_cuda and not path else None
-        stand_in = _with_forward(model, path, _forward(inner, cache, replayer, _take_chunk_size(model, kwargs)))
+        replayer = Replayer(inner, cache, heeds_hooks=is_switched) if is_cuda and not path else None
+        forward = _forward(inner, cache, replayer, _take_chunk_size(model, kwargs), visit)
     try:
-        cache._call.may_drop = True
-        output = stand_in.generate(*args, **kwargs)
+        call.may_drop, call.is_running = may_drop, True
+        call.begin = functools.partial(_begin, visit) if is_switched and may_drop else None
+        output = _twin(model, own, path, forward).generate(*args, **kwargs)
     finally:
-        cache._call.may_drop = False
+        call.may_drop, call.is_running, call.begin, call.shift = False, False, None, None
     if not cache.get_seq_length():
         raise CacheError("The model's generate() did not use the cache that it was given. Use the stock cache.")
     return output
 
 
-def _forward(model: Any, cache: ModelCache, replayer: Replayer | None, chunk_size: int | None) -> Callable[..., Any]:
+def _begin(visit: Visit | None, model: Any, cache: ModelCache, prompt: Tensor, arguments: dict[str, Any]) -> None:
+    """The switch's cache has the last call's memory, which a much shorter call does not keep."""
+    config = cache._call.config
+    most = prompt.shape[1] + config.max_new_tokens if config.max_new_tokens else config.max_length or 0
+    if any(isinstance(x.layout, Growable) and x.capacity > 2 * max(most, prompt.shape[1]) for x in cache.core):
+        cache.reset()
+    if visit is not None:
+        visit.begin(model, cache, prompt, arguments)
+
+
+def _forward(
+    model: Any, cache: ModelCache, replayer: Replayer | None, chunk_size: int | None, visit: Visit | None
+) -> Callable[..., Any]:
     @functools.wraps(model.forward)
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
@@ -54,21 +92,36 @@ def _forward(model: Any, cache: ModelCache, replayer: Replayer | None, chunk_siz
             return model.forward(*positional, **inputs)
         if replayer is not None and replayer.is_decode_step(inputs):
             return replayer.step(inputs)
-        if chunk_size is None:
+        stops = [] if visit is None else [x for x in visit.stops if x > cache.get_seq_length()]
+        if chunk_size is None and not stops:
             return model.forward(**_without_cached(inputs, cache))
-        return _in_chunks(model.forward, _without_cached(inputs, cache), chunk_size, cache)
+        for part in _chunks(_without_cached(inputs, cache), chunk_size, stops, cache):
+            output = model.forward(**part)
+            if visit is not None:
+                visit.keep_prompt(cache)
+        return output
 
     return forward
 
 
-def _with_forward(model: nn.Module, path: str, forward: Callable[..., Any]) -> Any:
+def _own_generate(model: nn.Module) -> Callable[..., Any] | None:
+    """What someone has put on the model in place of its class's, the switch aside."""
+    own = vars(model).get("generate")
+    return getattr(own, "without_switch", own)
+
+
+def _twin(model: nn.Module, own: Callable[..., Any] | None, path: str, forward: Callable[..., Any] | None) -> Any:
     """A shallow copy whose module at `path` has this `forward`. The user's model stays as it is for other threads."""
     name, _, rest = path.partition(".")
     twin = object.__new__(type(model))
-    vars(twin).update(vars(model), _compiled_call_impl=None)
+    vars(twin).update(vars(model), _compiled_call_impl=None if forward else model._compiled_call_impl)
+    vars(twin).pop("generate", None)
+    if own is not None:
+        vars(twin)["generate"] = own
     if path:
-        vars(twin)["_modules"] = model._modules | {name: _with_forward(model.get_submodule(name), rest, forward)}
-    else:
+        child = model.get_submodule(name)
+        vars(twin)["_modules"] = model._modules | {name: _twin(child, _own_generate(child), rest, forward)}
+    elif forward is not None:
         vars(twin)["forward"] = forward
     return twin
 
@@ -100,7 +153,8 @@ def _without_cached(inputs: dict[str, Any], cache: ModelCache) -> dict[str, Any]
     }
 
 
-def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int, cache: ModelCache) -> Any:
+def _chunks(inputs: dict[str, Any], size: int | None, stops: list[int], cache: ModelCache) -> Iterator[dict[str, Any]]:
+    """A pass's inputs, cut after every `size` tokens, and where the cache will hold any of `stops`."""
     tensors = {name for name, value in inputs.items() if isinstance(value, Tensor | dict)}
     name = "input_ids" if "input_ids" in tensors else "inputs_embeds"
     # Images belong to particular tokens, and a caller who wants every token's outputs needs one pass.
@@ -109,16 +163,18 @@ def _in_chunks(forward: Callable[..., Any], inputs: dict[str, Any], size: int, c
         inputs.get("logits_to_keep") != 1 or inputs.get("output_hidden_states") or inputs.get("output_attentions")
     )
     if not is_text or wants_all:
-        return forward(**inputs)
+        yield inputs
+        return
     tokens, mask, positions = inputs[name].shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
     # A pass that stops short of a model's rotary limit would give its keys the frequencies of a short text.
-    within = (rope_limit(cache._config) or 0) - cache.get_seq_length()
-    first = max(size, within + 1) if tokens > within else size
-    for start, stop in itertools.pairwise([0, *range(first, tokens, size), tokens]):
+    seen, size = cache.get_seq_length(), size or tokens
+    within = (rope_limit(cache._config) or 0) - seen
+    least = max(within + 1, 1) if tokens > within else 1
+    cuts = {*range(max(size, least), tokens, size), *(x - seen for x in stops if least <= x - seen < tokens)}
+    for start, stop in itertools.pairwise([0, *sorted(cuts), tokens]):
         part = {name: inputs[name][:, start:stop]}
         if mask is not None:
             part["attention_mask"] = mask[:, : mask.shape[1] - tokens + stop]
         if positions is not None:
             part["position_ids"] = positions[..., start:stop]
-        output = forward(**inputs | part)
-    return output
+        yield inputs | part

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from .arguments import GENERATE_ONLY
 from .cache import ModelCache
 from .columns import changing_unless_refused
-from .identity import adapter_settings
+from .identity import adapter_settings, foreign_hooks
 from .masks import PREFIX
 
 _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -24,14 +24,14 @@ _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionar
 def say_once(model: nn.Module, reason: str) -> None:
     if reason not in _told.setdefault(model, set()):
         _told[model].add(reason)
-        warnings.warn(f"kvfold.generate runs this model without a CUDA graph, because {reason}.", stacklevel=3)
+        warnings.warn(f"kvfold runs this model without a CUDA graph, because {reason}.", stacklevel=3)
 
 
 @dataclass
 class Recording:
     """Lives on the cache, and so must not refer to it: its memory would wait for the garbage collector."""
 
-    key: object  # the weights' addresses, the adapters and the step's arguments
+    key: object  # the weights' addresses, the adapters, the hooks and the step's arguments
     inputs: dict[str, Tensor]
     graph: torch.cuda.CUDAGraph | None = None
     epochs: list[int] = field(default_factory=list)
@@ -43,8 +43,9 @@ class Recording:
 class Replayer:
     """Runs the decode steps of one `generate()` call. The first step of a kind is a warm-up, run eagerly."""
 
-    def __init__(self, model: Any, cache: ModelCache) -> None:
-        self.model, self.cache = model, cache
+    def __init__(self, model: Any, cache: ModelCache, heeds_hooks: bool) -> None:
+        """A replay calls no Python. With `heeds_hooks`, a model that has hooks runs eagerly instead."""
+        self.model, self.cache, self.heeds_hooks = model, cache, heeds_hooks
         self.weights: list[int] = []
         self.adapters: list[object] = []
         self.is_off = self.has_begun = False
@@ -53,7 +54,7 @@ class Replayer:
         """Walking the model takes milliseconds, which the first token need not wait for."""
         model, cache, parameters = self.model, self.cache, list(self.model.parameters())
         self.weights = [x.data_ptr() for x in (*parameters, *model.buffers())]
-        self.adapters = adapter_settings(model)
+        self.adapters = [*adapter_settings(model), hooks := foreign_hooks(model)]
         if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
             self._give_up("it spans several devices")
         elif cache._stock:
@@ -62,6 +63,8 @@ class Replayer:
             self._give_up("it does its own attention")
         elif model.training:
             self._give_up("it is in training mode")
+        elif hooks and self.heeds_hooks:
+            self._give_up("it has forward hooks")
 
     def is_decode_step(self, inputs: dict[str, Any]) -> bool:
         """After the prompt, `generate()` adds only real tokens, so a step needs no mask."""

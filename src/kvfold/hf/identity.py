@@ -106,7 +106,7 @@ def _is_always_sampled(name: str) -> bool:
 
 def _weights(module: Any, prefix: str, adapters: dict[str, list[float]]) -> Iterator[tuple[str, Tensor]]:
     """The weights in use, under names that depend neither on PEFT's wrappers nor on what an adapter is called."""
-    if hasattr(type(module), "adapter_layer_names"):
+    if is_adapted(module):
         yield from _adapted_weights(module, prefix, adapters)
         return
     for name, x in module._parameters.items():
@@ -134,12 +134,27 @@ def _adapted_weights(module: Any, prefix: str, adapters: dict[str, list[float]])
                 yield prefix + ".".join(f"adapter{place}" if part == adapter else part for part in path), x
 
 
+def is_adapted(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def foreign_hooks(model: nn.Module) -> list[int]:
+    """The ids of the forward hooks that are neither ours nor transformers'."""
+    return [
+        number
+        for module in model.modules()
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for number, hook in hooks.items()
+        if not str(getattr(hook, "__module__", "")).startswith(("kvfold.", "transformers."))
+    ]
+
+
 def adapter_settings(model: Any) -> list[object]:
     """All that decides which adapters run. A CUDA graph freezes it."""
     return [
         (x.disable_adapters, getattr(x, "merged", False), list(x.active_adapters), repr(getattr(x, "scaling", None)))
         for x in model.modules()
-        if hasattr(type(x), "adapter_layer_names")
+        if is_adapted(x)
     ]
 
 

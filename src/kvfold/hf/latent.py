@@ -24,6 +24,11 @@ def let_handles_through(module: Any) -> None:
     module.expand_kv = functools.partial(_expand, module)
 
 
+def restore(module: nn.Module) -> None:
+    if getattr(vars(module).get("expand_kv"), "func", None) is _expand:
+        del vars(module)["expand_kv"]
+
+
 def _expand(module: Any, latent: Any, rope: Any) -> Any:
     return (latent, rope) if isinstance(latent, Handle) else type(module).expand_kv(module, latent, rope)
 

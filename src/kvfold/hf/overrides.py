@@ -37,6 +37,15 @@ def install(model: nn.Module, decoder: nn.Module) -> None:
             vars(model)[name] = _Override(model, decoder, name, previous)
 
 
+def uninstall(module: nn.Module) -> None:
+    """PEFT keeps the methods of the model that it wraps, under names of its own."""
+    for name, override in list(vars(module).items()):
+        if isinstance(override, _Override):
+            vars(module)[name] = override.__wrapped__
+            if override.model() is module and override.previous is None:
+                del vars(module)[name]
+
+
 def _generation_config(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     """A cache that is passed outranks what a checkpoint's config says about caches."""
     config, arguments = override.__wrapped__(*args, **kwargs)
@@ -45,7 +54,7 @@ def _generation_config(override: _Override, /, *args: Any, **kwargs: Any) -> Any
             config.cache_implementation = None
         if "use_cache" not in kwargs:
             config.use_cache = True
-        cache._call.copies = max(config.num_beams or 1, config.num_return_sequences or 1)
+        cache._call.config, cache._call.copies = config, max(config.num_beams or 1, config.num_return_sequences or 1)
     return config, arguments
 
 
@@ -55,6 +64,9 @@ def _model_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     model: Any = override.model()
     if (cache := inputs.cache_in(arguments)) is not None and not model.config.is_encoder_decoder:
         prompt = tokens if name in ("input_ids", "inputs_embeds") else arguments.get("input_ids")
+        if cache._call.begin is not None and prompt is not None:
+            begin, cache._call.begin = cache._call.begin, None
+            begin(model, cache, prompt, arguments)
         reuse.fit_to_prompt(model, override.decoder(), cache, prompt, arguments)
     return tokens, name, arguments
 

@@ -26,6 +26,16 @@ def switch_attention(model: nn.Module, decoder: Any) -> None:
             vars(module)["init_continuous_batching"] = _ContinuousBatching(module)
 
 
+def restore_attention(module: nn.Module) -> None:
+    """For each module of a model."""
+    vars(module).pop("_kvfold_attention", None)
+    if isinstance(vars(module).get("init_continuous_batching"), _ContinuousBatching):
+        del vars(module)["init_continuous_batching"]
+    config: Any = vars(module).get("config")
+    if previous := attention.REPLACED.get(getattr(config, "_attn_implementation_internal", "")):
+        config._attn_implementation_internal = previous
+
+
 def _set_implementation(model: nn.Module, decoder: Any, name: str) -> None:
     for module in model.modules():
         config: Any = getattr(module, "config", None)

@@ -1,6 +1,7 @@
 """Compare a prompt with what a cache holds, and keep of the cache only what the prompt can go on from."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CacheError
-from . import identity, inputs
+from . import identity, inputs, rows
 from .record import OPAQUE, UNKNOWN
 
 
@@ -18,6 +19,10 @@ class Call:
 
     may_drop: bool = False  # `kvfold.generate` may drop tokens, where the model's own is refused
     copies: int = 1  # sequences for each prompt: beams, or returned sequences
+    config: Any = None  # of generation
+    begin: Callable[..., None] | None = None  # is shown the prompt first, and may fill the empty cache
+    shift: rows.Shift | None = None
+    is_running: bool = False  # under `kvfold.generate` or the switch
     media_digest: tuple[int, str | None] = (0, None)
 
 
@@ -27,13 +32,13 @@ def common_prefix(cache: Any, prompt: Tensor, mask: Tensor | None, embed: Any) -
     held, real = cache._record.read(batch, length), cache._columns.real(batch, torch.device("cpu"), length)
     given = prompt[:, :length]
     given = (inputs.digest_vectors(given) if given.is_floating_point() else given).cpu().long()
-    given = given.repeat_interleave(batch // len(given), 0)
+    given = given.repeat_interleave(max(batch // len(given), 1), 0)  # or one sequence is compared with every prompt
     is_same = (held == given) | (held == UNKNOWN) | ~real
     if (is_mixed := ~is_same & (held != OPAQUE) & ((held < 0) != (given < 0))).any():
         ids, digests = held.maximum(given)[is_mixed], held.minimum(given)[is_mixed]
         is_same[is_mixed] = inputs.digest_vectors(embed(ids.to(prompt.device))).cpu() == digests
     if mask is not None:
-        is_same &= real == mask[:, :length].bool().cpu().repeat_interleave(batch // len(mask), 0)
+        is_same &= real == mask[:, :length].bool().cpu().repeat_interleave(max(batch // len(mask), 1), 0)
     return int(is_same.all(0).long().cumprod(0).sum())
 
 
@@ -49,18 +54,43 @@ def fit_to_prompt(model: Any, decoder: Any, cache: Any, prompt: Tensor | None, a
             if cause := _other_model(cache, decoder):
                 raise CacheError(f"The cache does not fit this call: {cause}. reset() it, and pass the whole prompt.")
         else:
-            shared, kept, cause = _reusable(model, decoder, cache, prompt, mask, media, holder is not None)
-            _keep(cache, shared, kept, cause, has_media=bool(media))
-            if cache._columns.padded_length and cache._batch < len(prompt) * cache._call.copies:
-                cache.batch_repeat_interleave(cache._call.copies)
+            _fit(model, decoder, cache, prompt, arguments, holder is not None)
             if media and cache._record.media and not _has_new_media(model.config, cache, prompt):
                 for name in media:
                     del arguments[name]
                 media = {}
-    cache._call.media_digest = inputs.digest_media(media)
+    cache._call.media_digest, length = inputs.digest_media(media), cache._columns.padded_length
+    cache.reused_tokens = length and max(cache._columns.real_among_last(length, cache._batch))
     if holder is not None:
         deltas = cache._record.per_sequence.get("rope_deltas")
         holder.rope_deltas = None if deltas is None else deltas[:: cache._call.copies].to(model.device)
+
+
+def _fit(model: Any, decoder: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any], has_deltas: bool) -> None:
+    """Keep what the prompts share with the cache, in a sequence for each of them and its copies."""
+    call, mask, media = cache._call, arguments.get("attention_mask"), inputs.media_in(arguments)
+    padding, lined_up = _padding_to_move(model, cache, prompt, arguments), prompt
+    if padding is not None and mask is not None:
+        lined_up, mask = rows.aligned(prompt, padding), rows.aligned(mask, padding)
+    shared, kept, cause = _reusable(model, decoder, cache, lined_up, mask, media, has_deltas)
+    _keep(cache, shared, kept, cause, has_media=bool(media))
+    if length := cache._columns.padded_length:
+        if cache._batch < len(prompt) * call.copies:
+            rows.spread(cache, len(prompt) * call.copies)
+        if padding is not None:
+            ids, padding = (x.repeat_interleave(call.copies, 0) for x in (prompt[:, :length], padding))
+            call.shift = rows.Shift(ids, padding, cache._columns.delegated)
+
+
+def _padding_to_move(model: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+    """The prompts' left padding, if they have some and the cache is one sequence that has none."""
+    mask, columns, call = arguments.get("attention_mask"), cache._columns, cache._call
+    if not call.may_drop or cache._batch > 1 or mask is None or prompt.is_floating_point() or mask[:, 0].all():
+        return None
+    is_plain = not (inputs.media_in(arguments) or call.config.output_attentions or call.config.output_hidden_states)
+    if not (is_plain and rows.can_shift(model, cache) and (columns.mask is None or columns.mask.all())):
+        return None
+    return rows.left_padding(mask) if mask.any(1).all() else None
 
 
 def fit_to_encoder(decoder: Any, whole: Any, ids: Tensor, arguments: dict[str, Any]) -> None:
@@ -70,6 +100,7 @@ def fit_to_encoder(decoder: Any, whole: Any, ids: Tensor, arguments: dict[str, A
     cache._origin.decoder = weakref.ref(decoder)
     if not _continues(decoder, cache, ids, arguments):
         whole.reset()
+    cache.reused_tokens = cache._columns.padded_length
 
 
 def _continues(decoder: Any, cache: Any, ids: Tensor, arguments: dict[str, Any]) -> bool:
@@ -96,8 +127,10 @@ def _reusable(
 ) -> tuple[int, int, str]:
     """The tokens that the prompt shares with the cache, how many of them can stay, and why not all that it holds."""
     length, batch, copies = cache._columns.padded_length, cache._batch, cache._call.copies
-    if batch != len(prompt) * copies and not (cache._call.may_drop and batch == len(prompt)):
+    if batch != len(prompt) * copies and not (cache._call.may_drop and batch in (1, len(prompt))):
         return 0, 0, f"it holds batch size {batch}, but this call has batch size {len(prompt) * copies}"
+    if media and batch < len(prompt):
+        return 0, 0, "each prompt has images or sounds of its own"
     shared = common_prefix(cache, prompt, mask, lambda ids: model.get_input_embeddings()(ids))
     kept = min(shared, prompt.shape[1] - 1)  # the last token must run, for its logits
     if cause := _other_model(cache, decoder):

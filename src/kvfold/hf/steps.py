@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from .. import ops
 from ..errors import CacheError
 from ..layer import compiled
-from . import inputs, overrides, stock
+from . import inputs, overrides, rows, stock
 from .record import OPAQUE, Media
 
 
@@ -27,6 +27,24 @@ def watch(model: nn.Module, decoder: nn.Module, is_recurrent: bool) -> None:
             overrides.install(module, decoder)
 
 
+def is_watched(module: nn.Module) -> bool:
+    return _before in module._forward_pre_hooks.values()
+
+
+def unwatch(module: nn.Module) -> None:
+    """For each module of a model."""
+    overrides.uninstall(module)
+    notes = (
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    )
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for number in [number for number, hook in hooks.items() if getattr(hook, "__module__", None) == __name__]:
+            for table in (hooks, *notes):
+                table.pop(number, None)
+
+
 def _hook(module: nn.Module, before: Any, after: Any) -> None:
     if before not in module._forward_pre_hooks.values():
         # `_before` goes first and `_after` last, so that a pass covers the other hooks.
@@ -38,13 +56,16 @@ def _eager_cache(options: dict[str, Any]) -> Any:
     return None if torch.compiler.is_compiling() else inputs.cache_in(options)
 
 
-def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
+def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     cache = _eager_cache(options)
     if cache is None or cache._columns.is_within_pass_of_another(module):
-        return
+        return None
     if options.get("use_cache") is False:
         raise CacheError("With use_cache=False, generate() feeds every token again at each step. Pass use_cache=True.")
     cache._columns.open_pass(module)
+    if (shift := cache._call.shift) is None:
+        return None
+    return args, options | {"attention_mask": rows.shifted_mask(shift, options["attention_mask"])}
 
 
 def _after(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
@@ -61,6 +82,9 @@ def _after(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -
         if output is not None:
             _require_nothing_fed(_tokens_in(module, args, options))
     elif output is not None:  # a pass that failed after writing stays open
+        if (shift := cache._call.shift) is not None:
+            cache._call.shift = None
+            rows.shift_back(cache, shift)
         _record(module, cache, start, _tokens_in(module, args, options), options, output)
         columns.close_pass()
 

@@ -24,6 +24,10 @@ class ContiguousStore(Store):
         used = buffers.first_slots(self.tensors, self.require_spec("This").kv, min(slots, self.capacity))
         return self.around(self, used, slots, with_evictor)
 
+    def span(self, row: int, start: int, stop: int) -> dict[str, Tensor]:
+        tensors = buffers.heads_first(self.tensors, self.require_spec("This").kv)
+        return {name: x[row, :, start:stop] for name, x in tensors.items() if name in buffers.SLOTTED}
+
     @classmethod
     def around(cls, origin: Store, tensors: Mapping[str, Tensor], slots: int, with_evictor: bool) -> "ContiguousStore":
         """A scratch store like `origin`, with copies of these tensors in `slots` slots."""

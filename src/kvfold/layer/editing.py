@@ -26,11 +26,13 @@ def _nothing() -> None:
     pass
 
 
-def reset(*layers: Parts) -> None:
+def reset(*layers: Parts, keeps_memory: bool = False) -> None:
+    """With `keeps_memory`, a growable layer keeps its addresses too."""
     with changing(*(layer.mark for layer in layers), from_scratch=True):
         for layer in layers:
-            layer.store.clear()
-            if layer.evictor is not None and layer.evictor.is_compressed:
+            may_keep = keeps_memory and layer.store.spec is not None and layer.mark.depth == 1
+            (layer.store.rewind if may_keep and not layer.store.geometry.page else layer.store.clear)()
+            if housing.shares_pages(layer) or (layer.evictor is not None and layer.evictor.is_compressed):
                 housing.adopt(layer, housing.make_store(layer.store.settings, None), None)
             elif layer.evictor is not None:
                 layer.evictor.reset()
@@ -117,12 +119,14 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
         raise CacheError(f"Rows can join only with the same number of query heads, not {sorted(heads)}.")
 
     def commit() -> None:
+        if housing.shares_pages(layer):
+            housing.adopt(layer, housing.unshared(layer), None)
         if is_unlike:
             evictor = copy.copy(other.evictor) if is_compressed else None
             housing.adopt(layer, housing.make_store(layer.store.settings, evictor), evictor)
         for x in sides if heads else ():
             writing.make_room(x, x.store.require_spec("join"), 0, *heads)
-        layer.store.add_rows(other.store, keeps_own)
+        layer.store.add_rows(housing.unshared(other), keeps_own)
         layer.store.recount()
         if layer.evictor is not None:
             evictors = [x.evictor for x in sides if x.evictor is not None]
@@ -138,6 +142,8 @@ def move(layer: Parts, like: Tensor) -> None:
     if store.layout.geometry.page:
         raise CacheError("A paged layer cannot leave its pool. kvfold.convert it to Growable() first.")
     checks.supported_dtype(like.dtype)
+    if housing.shares_pages(layer):
+        housing.adopt(layer, store := housing.unshared(layer), None)
     source = store.copy(max(store.longest, 1), with_evictor=True) if store.geometry.page else store
     with torch.inference_mode(False):
         moved = {

@@ -40,6 +40,29 @@ def adopt(layer: Parts, store: Store, evictor: Evictor | None) -> None:
         store.install(store.spec, tensors)
 
 
+def share_pages(layer: Parts) -> None:
+    """Move a growable layer that keeps every token into pages, so that copies of its sequences cost nothing."""
+    old = layer.store
+    if layer.evictor is None and isinstance(old, ContiguousStore) and old.geometry.max_slots is None:
+        new = PrivatePoolStore(old.settings._replace(geometry=old.geometry._replace(page=PAGE_SIZE)), {}, Mark(), None)
+        new.fill_from(old)
+        adopt(layer, new, None)
+
+
+def shares_pages(layer: Parts) -> bool:
+    return layer.evictor is None and isinstance(layer.store, PrivatePoolStore)
+
+
+def unshared(layer: Parts) -> Store:
+    """The layer's store; or after `share_pages`, a contiguous copy."""
+    if not shares_pages(layer):
+        return layer.store
+    old, new = layer.store, make_store(layer.store.settings, None)
+    new.install(old.spec, dict(old.copy(new.slots_for(max(*old.held(), 1))).tensors))
+    new.recount()
+    return new
+
+
 def paged_from(scratch: Store, settings: Settings, evictor: Evictor | None) -> Store:
     """A new store with these settings, and the contents of a contiguous one."""
     store = make_store(settings, evictor)

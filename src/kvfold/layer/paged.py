@@ -116,6 +116,13 @@ class PagedStore(Store):
         gathered = {name: x[:, 0][table].flatten(2, 3)[:, :, :slots] for name, x in self._carved().items()}
         return ContiguousStore.around(self, {**self.tensors, **buffers.heads_first(gathered, kv)}, slots, with_evictor)
 
+    def span(self, row: int, start: int, stop: int) -> dict[str, Tensor]:
+        size = self.geometry.page
+        table, first = self.tensors["table"][row, :, start // size : -(-stop // size)], start % size
+        return {
+            name: x[:, 0][table].flatten(1, 2)[:, first : first + stop - start] for name, x in self._carved().items()
+        }
+
     def take_pages(self, spec: LayerSpec, lengths: np.ndarray) -> None:
         """Begin as sequences that have pages for these [batch, heads] tokens. Fill them, and then `count_filled`."""
         self._require_fit(spec)

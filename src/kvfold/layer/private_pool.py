@@ -1,4 +1,4 @@
-"""The store of heads that differ in length, in a layout that has no pool: it has a pool of its own, which grows."""
+"""For heads that differ in length, or sequences that share a prefix, in a layout with no pool: a pool that grows."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ AHEAD = 1 / 64
 class PrivatePoolStore(PagedStore):
     """`head_slots` are the most that each head can come to hold, under a policy.
 
-    Without them the layer is compressed, and its forks share the pool. Under a policy they would soon share no page.
+    A compressed layer's forks share the pool. Under a policy they would soon share no page.
     """
 
     def __init__(
@@ -93,10 +93,10 @@ class PrivatePoolStore(PagedStore):
 
     def count_filled(self) -> None:
         super().count_filled()
-        self.written = int((self.view()[1].lengths + self.tensors["evicted"]).max())
+        self.written = int((self.view()[1].lengths + self.tensors.get("evicted", 0)).max())
 
     def _make_allocator(self) -> Allocator:
-        return Allocator(0, PAGE_SIZE, is_shared=self.head_slots is None)
+        return Allocator(0, PAGE_SIZE, is_shared=self.head_slots is None and not self.even_heads)
 
     def _require_pages(self, spans: Spans) -> None:
         allocator, missing = self.allocator, self.table.wanted(spans) - self.allocator.free

@@ -186,7 +186,12 @@ class Store(ABC):
         self.shortest = self.longest = 0
         if self.geometry.grows or self.spec is None or self.mark.depth > 1:  # after an interrupt, nothing is trusted
             self.install(None, {})
-            return
+        else:
+            self.rewind()
+
+    def rewind(self) -> None:
+        """Forget every token, and keep the memory. Only a store without pages can."""
+        self.shortest = self.longest = 0
         self.tensors["counters"].zero_()
         self.forget_stats(None)
 
@@ -245,6 +250,10 @@ class Store(ABC):
     @abstractmethod
     def copy(self, slots: int, with_evictor: bool = False) -> "Store":
         """A contiguous copy, with `slots` slots. The evictor's tensors are left out, or else shared."""
+
+    @abstractmethod
+    def span(self, row: int, start: int, stop: int) -> dict[str, Tensor]:
+        """Each field of some slots of one sequence, [heads, slots, width]: views, or copies out of pages."""
 
     @abstractmethod
     def _count_slots(self) -> int: ...
