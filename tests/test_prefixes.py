@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import os.path
+import itertools
 
 import numpy as np
 import pytest
@@ -69,6 +69,7 @@ class Asker:
 @pytest.mark.parametrize("family", MODELS)
 def test_any_mix_of_calls_gives_the_logits_of_cold_runs(family):
     model, limit = MODELS[family](), 500_000
+    edits = st.tuples(st.integers(0, 9), st.sampled_from([0, 0, 1, 4, 70]), st.integers(0, 40))
 
     class Calls(RuleBasedStateMachine):
         def __init__(self):
@@ -77,7 +78,7 @@ def test_any_mix_of_calls_gives_the_logits_of_cold_runs(family):
             self.ask, self.texts = Asker(copy.deepcopy(model), prefix_cache=limit), [text(140)]
 
         @rule(
-            rows=st.lists(st.tuples(st.integers(0, 9), st.sampled_from([0, 0, 1, 4, 70]), st.integers(0, 40)), min_size=1, max_size=2),
+            rows=st.lists(edits, min_size=1, max_size=2),
             options=st.sampled_from([{}, {}, {"num_beams": 2}, {"prefill_chunk_size": 50}, {"use_cache": False}]),
         )  # fmt: skip
         def call(self, rows, options):
@@ -235,8 +236,8 @@ def test_other_images_never_hit():
 
 
 def test_the_positions_after_an_image_are_stored_too():
-    ask = Asker(qwen_vl("qwen2_vl"))
-    first, second = with_image(text(6), 4), with_image(text(6), 8)
+    ask = Asker(qwen_vl("qwen3_vl"))
+    first, second = (with_image(text(2, text(side * side) * 0 + IMAGE, 5), side) for side in (3, 2))
     ask(first, 0)
     ask(second, 0)
     ask(first, first["input_ids"].shape[1] - 1)
@@ -293,7 +294,7 @@ def test_the_index_knows_what_a_prompt_shares_with_each_sequence(toggled, asked)
             index.add(packed, 0)
         else:
             index.remove(packed)
-    wanted = [len(os.path.commonprefix([held[x], asked])) for x in index.sequences]
+    wanted = [sum(itertools.accumulate(map(int.__eq__, held[x], asked), min)) for x in index.sequences]
     assert index.common_lengths(np.array(asked, ID).tobytes()).tolist() == wanted and len(wanted) == len(held)
 
 

@@ -198,6 +198,22 @@ def test_a_file_holds_no_trace_of_an_earlier_streams_sinks(path):
     assert not load_file(path)["layers.0.sink_keys"].any()
 
 
+def test_version_3_files_still_open():
+    """A padded batch, compressed; and one that evicts by a saved profile. Each goes on from its recorded ids."""
+    folder = DATA / "version-3"
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)
+    wanted = load_file(folder / "expected.safetensors", DEVICE)
+    profile = kvfold.Profile.load(folder / "profile.safetensors")
+    torch.testing.assert_close(torch.stack(list(profile.shares)).to(DEVICE), wanted["shares"])
+    assert kvfold.for_model(model, "int4", kvfold.Auto(80), profile=profile).core[0].head_budgets is not None
+    for name in ("compressed", "evicting"):
+        cache = kvfold.load(folder / f"{name}.safetensors", model)
+        assert cache.core[0].read()[2].equal(wanted[f"{name}.positions"])
+        found = run(model.generate, {x: wanted[x] for x in ("input_ids", "attention_mask")}, cache, new=1)
+        torch.testing.assert_close(found.logits[0], wanted[f"{name}.logits"], atol=2e-3, rtol=0)
+        assert cache.reused_tokens == 160
+
+
 def test_version_2_files_still_open():
     """Every policy, a paged layer and two latent ones. The steps cross an eviction."""
     wanted = load_file(DATA / "version-2-expected.safetensors", DEVICE)

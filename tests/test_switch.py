@@ -189,6 +189,10 @@ def test_a_copy_is_independent(model, make):
     assert b"kvfold" not in pickle.dumps(twin)
 
 
+def qwen():
+    return qwen_vl("qwen3_vl")
+
+
 def t5():
     config = tf.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=32, num_layers=2, num_heads=2)
     config.decoder_start_token_id = 0
@@ -198,8 +202,7 @@ def t5():
 @pytest.mark.filterwarnings("ignore:kvfold")
 @pytest.mark.parametrize(
     "make",
-    [tiny, lambda: tiny("gemma3_text", **MIXED), lambda: tiny("qwen3_5_text", **HYBRID), deepseek, llava, t5]
-    + [lambda: qwen_vl("qwen2_vl")],
+    [tiny, lambda: tiny("gemma3_text", **MIXED), lambda: tiny("qwen3_5_text", **HYBRID), deepseek, llava, t5, qwen],
 )
 def test_disable_leaves_no_trace(make):
     model, inputs = make(), prompt(9)

@@ -93,8 +93,10 @@ class Suite(enum.StrEnum):
     paging = "paging"
     throughput = "throughput"
     compress = "compress"
+    switch = "switch"
     video = "video"
     cpu = "cpu"
+    switch_cpu = "switch_cpu"
     quality = "quality"
     eviction = "eviction"
     endless = "endless"
@@ -102,7 +104,7 @@ class Suite(enum.StrEnum):
 
 
 # These start new processes or download a model, and most take many minutes on a CPU.
-SLOW = (Suite.startup, Suite.cpu, Suite.quality, Suite.eviction, Suite.endless, Suite.facts)
+SLOW = (Suite.startup, Suite.cpu, Suite.switch_cpu, Suite.quality, Suite.eviction, Suite.endless, Suite.facts)
 
 
 @app.command()
