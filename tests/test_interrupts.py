@@ -39,7 +39,7 @@ def sample(times, choices):
 
 def equal(ours, theirs):
     if isinstance(ours, torch.Tensor):
-        return ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+        return ours.dtype == theirs.dtype and torch.equal(ours.cpu(), theirs.cpu())
     if isinstance(ours, list | tuple):
         return len(ours) == len(theirs) and all(map(equal, ours, theirs))
     return ours == theirs

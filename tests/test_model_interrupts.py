@@ -12,6 +12,7 @@ import transformers as tf
 
 import kvfold
 from kvfold import CacheError, Format
+from kvfold.layer import changing
 from models import HYBRID, MIXED, prompt, tiny
 from oracle import DEVICE
 
@@ -143,3 +144,16 @@ def test_an_interrupted_kvfold_generate_is_noticed_by_the_models_own():
         kvfold.generate(model, **inputs, past_key_values=cache, max_new_tokens=2)
     with pytest.raises(CacheError, match=r"until reset\(\)"):
         model(inputs["input_ids"], past_key_values=cache)
+
+
+@torch.no_grad()
+def test_an_interrupt_between_a_prepare_and_its_replay_stops_the_base_model_too():
+    """These are the steps of a replay up to the graph's launch, which a CPU does not have."""
+    model, ids = tiny(), prompt(9)["input_ids"]
+    model(ids, past_key_values=(cache := kvfold.for_model(model, "exact")))
+    cache._columns.open_pass(model)
+    with pytest.raises(KeyboardInterrupt), changing(cache._columns.outer_mark):
+        cache.prepare(1)
+        raise KeyboardInterrupt
+    with pytest.raises(CacheError, match=r"until reset\(\)"):
+        model.base_model(ids[:, :1], past_key_values=cache)

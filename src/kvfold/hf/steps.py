@@ -58,7 +58,12 @@ def _eager_cache(options: dict[str, Any]) -> Any:
 
 def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     cache = _eager_cache(options)
-    if cache is None or cache._columns.is_within_pass_of_another(module):
+    if cache is None:
+        return None
+    if cache._columns.is_within_pass_of_another(module):
+        # That pass may be one that an interrupt left open. Only a capture comes here under the mark.
+        if cache._columns.outer_mark.depth and not any(ops.is_recording(x.device) for x in cache.core[0].buffers()):
+            cache._columns.outer_mark.require_clear()
         return None
     if options.get("use_cache") is False:
         raise CacheError("With use_cache=False, generate() feeds every token again at each step. Pass use_cache=True.")
