@@ -1,5 +1,5 @@
 """A function for each `<!-- figure: NAME -->` in the docs. It gets the rows of the suites that its parameters name."""
 
-from . import decoding, features, quality
+from . import decoding, facts, features, quality
 
-FIGURES = vars(decoding) | vars(features) | vars(quality)
+FIGURES = vars(decoding) | vars(facts) | vars(features) | vars(quality)

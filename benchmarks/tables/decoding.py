@@ -4,18 +4,21 @@ from cells import distinct, in_k, number, one, table, times, tokens, where
 from results import Row, Rows
 
 
-def headline(attention: Rows, generate: Rows, memory: Rows, quality: Rows) -> str:
+def headline(attention: Rows, generate: Rows, memory: Rows, quality: Rows, facts: Rows) -> str:
     formats, plain = ("int8", "int4"), where(quality, test="plain")
     speeds = [times(one(attention, shape="16 x 32768", format=x)["speedup"]) for x in formats]
     sizes = [times(one(memory, format=x, layout="Static")["times_smaller"]) + " smaller" for x in formats]
     losses = [number(one(plain, cache=x)["KL"], 2) for x in formats]
     peer = number(min(row["KL"] for row in plain if "axes" in row["cache"]), 2)
     decoding = times(one(generate, shape="8 x 32768", cache="int4")["speedup"])
+    kept = {row["setting"]: str(row["facts"]) for row in where(facts, model=facts[0]["model"])}
     body = [
         ["Decode attention, 16 x 32K tokens", *speeds, "the best bf16 kernel"],
         ["Tokens a second, 8 x 32K", "", decoding, "`generate()` with `DynamicCache`"],
         ["Memory at 32K tokens", *sizes, "bf16"],
         ["KL", *losses, f"{peer} for the best 4-bit `QuantizedCache`"],
+        ["Facts recalled, of 96", "", kept["int4"], f"{kept['full']} for the full cache"],
+        ["The same after `compress`, in an eighth of the bytes", "", kept["int4, compress"], ""],
     ]
     return table(["", *formats, "Against"], body)
 

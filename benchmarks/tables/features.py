@@ -79,6 +79,19 @@ def cpu(cpu: Rows) -> str:
     return table(["Measure", "Format", "kvfold", "Peer", "Ratio"], map(line, cpu))
 
 
+def switch(switch: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        peer = "" if row["peer"] is None else f"{number(row['peer'])}, {row['against']}"
+        ratio = times(row["peer"] and row["ours"] / row["peer"])
+        return [f"{in_k(row['measure'])}, {row['unit']}", number(row["ours"]), peer, ratio]
+
+    return table(["", "With the switch", "Beside", "Ratio"], map(line, switch))
+
+
+def switch_cpu(switch_cpu: Rows) -> str:
+    return switch(switch_cpu)
+
+
 def video_picture(wan: Rows) -> str:
     return "![Memory, time and surviving tokens over a rollout](video.png)"
 

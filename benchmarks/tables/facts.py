@@ -1,0 +1,47 @@
+"""The facts that survive an eighth of the bytes, and what `compress` takes."""
+
+from cells import distinct, in_k, number, table, times, where
+from results import Row, Rows
+
+
+def facts(facts: Rows) -> str:
+    def line(setting: str) -> list[str]:
+        rows = where(facts, setting=setting)
+        cells = (f"{row['facts']} ({row['KL']:.4f})" for row in rows)
+        return [setting, f"{rows[0]['kept']:.2f}", f"{max(row['share'] for row in rows):.3f}", *cells]
+
+    models = [name.split("-")[1] for name in distinct(facts, "model")]
+    return table(["Cache", "Tokens kept", "Bytes", *models], map(line, distinct(facts, "setting")))
+
+
+def facts_beside_kvpress(facts: Rows, kvpress_facts: Rows) -> str:
+    def line(library: str, row: Row) -> list[str]:
+        cells = (f"{row[f'{kind}_facts']} ({row[f'{kind}_KL']:.4f})" for kind in ("prose", "code"))
+        return [library, row["setting"], f"{row['share']:.3f}", *cells]
+
+    ours = where(facts, model=kvpress_facts[0]["model"])
+    body = [line("kvfold", row) for row in ours if row["setting"] not in ("int4, KeyDiff with a profile", "int4, Auto")]
+    return table(["", "Cache", "Bytes", "Prose", "Code"], body + [line("kvpress", row) for row in kvpress_facts])
+
+
+def compress(compress: Rows) -> str:
+    [row] = compress
+    body = [
+        ["Time, s", number(row["compress_s"]), f"{times(row['prefills'])} the prefill's {number(row['prefill_s'])}"],
+        ["Scratch, GB", number(row["scratch_GB"], 2), ""],
+        ["`nbytes`, MB", number(row["after_MB"]), f"{number(row['before_MB'])} before"],
+        ["Freed, by the allocator, MB", number(row["freed_MB"]), ""],
+        [
+            "Decode attention at 16 rows, us",
+            number(row["attend_us"]),
+            f"{times(row['speedup'])} the speed of the best bf16 kernel ({row['peer']}, {number(row['peer_us'])})",
+        ],
+    ]
+    return table(["", f"`compress(keep={row['keep']})`", "Beside"], body)
+
+
+def uneven(uneven: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        return [in_k(row["shape"]), row["format"], row["layout"], number(row["us"]), number(row["even_us"])]
+
+    return table(["Batch x mean tokens", "Format", "Layout", "Uneven heads", "Equal heads"], map(line, uneven))
