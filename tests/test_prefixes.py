@@ -253,6 +253,12 @@ def test_keys_serve_only_texts_with_the_same_rotary_frequencies(make):
     assert switch.last.reused_tokens == 12
 
 
+def test_a_model_that_drops_the_prefix_computes_a_padded_batch_from_its_start():
+    ask, system = Asker(phi3()), text(10)
+    ask(text(system, 20), new=1)
+    ask(padded([text(system, 20), text(system, 14)]), 0, new=1)
+
+
 def test_what_the_ids_do_not_tell_is_not_stored():
     ask, ids = Asker(tiny()), text(20)
     ask(ids, 0)

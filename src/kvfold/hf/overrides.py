@@ -94,6 +94,7 @@ def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
                 "generate() no longer has them all. reset() the cache, and pass the whole conversation."
             )
         kwargs[name].reset()
+        cache._call.shift = None  # no cached tokens are left for the padding to follow
         prepared = override.__wrapped__(*args, **kwargs | {"next_sequence_length": None})
     return {key: x for key, x in prepared.items() if key not in inputs.CACHE_NAMES} | {name: kwargs[name]}
 
