@@ -259,6 +259,12 @@ def test_a_model_that_drops_the_prefix_computes_a_padded_batch_from_its_start():
     ask(padded([text(system, 20), text(system, 14)]), 0, new=1)
 
 
+def test_padding_does_not_make_a_text_long():
+    ask = Asker(phi3())
+    answer = ask(padded([text(text(8) * 0, 15)]))
+    ask(text(answer[:, 8:], 2), 0, new=1)
+
+
 def test_what_the_ids_do_not_tell_is_not_stored():
     ask, ids = Asker(tiny()), text(20)
     ask(ids, 0)

@@ -34,18 +34,19 @@ class Visit:
         """Give the empty cache the longest stored prefix that all the prompts have."""
         config, limit = cache._call.config, identity.rope_limit(cache._config)
         self._is_long = limit is not None and prompt.shape[1] > limit
-        if not _is_plain(model, cache, prompt, arguments) or (
-            self._is_long and identity.has_dynamic_rope(cache._config)
+        if not _is_plain(model, cache, prompt, arguments):
+            return
+        mask = arguments.get("attention_mask")
+        # Where only padding passes the limit, the prompt gets a short text's frequencies, and its answer may not.
+        if self._is_long and (
+            identity.has_dynamic_rope(cache._config) or (mask is not None and mask.sum(1).max() <= limit)
         ):
             return
         if (key := key_of(model, prompt, arguments, self._is_long)) is None:
             return
         self.key, self._prompt, self._delegated = key, prompt.cpu(), cache._columns.delegated
-        self._may_pad, mask = rows.can_shift(model, cache), arguments.get("attention_mask")
-        self._hooks, ids = (
-            identity.foreign_hooks(model),
-            self._prompt[:, :-1],
-        )  # the last token must run, for its logits
+        self._may_pad, self._hooks = rows.can_shift(model, cache), identity.foreign_hooks(model)
+        ids = self._prompt[:, :-1]  # the last token must run, for its logits
         if mask is not None and not mask.all():
             padding = rows.left_padding(mask.cpu())
             if (
