@@ -380,6 +380,15 @@ def test_a_compressed_document_serves_many_questions_at_once():
     assert cache.reused_tokens == 400
 
 
+def test_padded_rows_do_not_lose_a_cached_image():
+    model, document = llava(), text(3, text(4) * 0 + IMAGE, 6)
+    image, cache = torch.randn(1, 3, 16, 16, device=DEVICE), kvfold.for_model(model, "exact")
+    run(model.generate, whole(document) | {"pixel_values": image}, cache, new=1)
+    with pytest.raises(CacheError, match="Pass all of them"):
+        run(functools.partial(kvfold.generate, model), padded([text(document, 3), text(document, 5)]), cache)
+    assert cache.get_seq_length() == 13
+
+
 def test_many_rows_are_refused_where_they_cannot_fit():
     model, document = tiny(), text(270)
     inputs = padded([text(document, 2), text(document, 7)])

@@ -73,7 +73,8 @@ def _fit(model: Any, decoder: Any, cache: Any, prompt: Tensor, arguments: dict[s
     if padding is not None and mask is not None:
         lined_up, mask = rows.aligned(prompt, padding), rows.aligned(mask, padding)
     shared, kept, cause = _reusable(model, decoder, cache, lined_up, mask, media, has_deltas)
-    _keep(cache, shared, kept, cause, has_media=bool(media))
+    found = None if prompt.is_floating_point() else inputs.placeholders(model.config, prompt)
+    _keep(cache, shared, kept, cause, bool(media), found)
     if length := cache._columns.padded_length:
         if cache._batch < len(prompt) * call.copies:
             rows.spread(cache, len(prompt) * call.copies)
@@ -165,7 +166,8 @@ def _has_new_media(config: Any, cache: Any, prompt: Tensor) -> bool:
     return found is not None and bool(found[cache._columns.padded_length :].any())
 
 
-def _keep(cache: Any, shared: int, kept: int, cause: str, has_media: bool) -> None:
+def _keep(cache: Any, shared: int, kept: int, cause: str, has_media: bool, found: Tensor | None) -> None:
+    """`found` marks the prompt's tokens that stand for media."""
     length = cache._columns.padded_length
     if kept < length:
         if not cache._call.may_drop:
@@ -177,7 +179,8 @@ def _keep(cache: Any, shared: int, kept: int, cause: str, has_media: bool) -> No
             crop = cache._plan_crop(length - kept) if kept else cache.reset
         except CacheError:  # a ring, a policy or a recurrent layer cannot go back so far
             crop, kept = cache.reset, 0
-        if not has_media and any(x.stop > kept and x.start < shared for x in cache._record.media):
+        needs_media = found is not None and found[kept:].any()
+        if not has_media and any(x.stop > kept and (x.start < shared or needs_media) for x in cache._record.media):
             raise CacheError(
                 f"The cache must compute its images or sounds again: {cause}. Pass all of them with the prompt."
             )
