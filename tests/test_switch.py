@@ -111,6 +111,14 @@ def test_a_cache_that_someone_holds_is_never_written_again(model):
     assert switch.last is not held and held.layers[0].keys.equal(keys)
 
 
+def test_converting_the_last_cache_changes_no_later_call(model):
+    switch = kvfold.enable(model, "exact")
+    model.generate(**prompt(9), max_new_tokens=1)
+    kvfold.convert(switch.last, "int4")
+    model.generate(**prompt(9), max_new_tokens=1)
+    assert switch.last.format.name == "exact"
+
+
 def test_a_short_call_does_not_keep_the_memory_of_a_long_one(model):
     switch, sizes = kvfold.enable(model, "exact"), []
     for length in (10, 600, 10):

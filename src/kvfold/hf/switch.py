@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ..errors import CacheError, require_int
 from ..io.sizes import parse_bytes
+from ..layer import KVLayer
 from ..policies import Policy
 from . import generation, inputs, latent, patching, steps
 from .arguments import CACHE
@@ -162,7 +163,7 @@ class Switch:
         with self._lock:
             parts, held = (vars(self._last), weakref.ref(self._last)) if self._is_reusable else (None, None)
             self._last, self._is_reusable = None, False
-            if parts is None or held is None or held() is not None:
+            if parts is None or held is None or held() is not None or _is_converted(parts["core"], self._blank.core):
                 cache = self._blank.fork()
             else:
                 cache = object.__new__(ModelCache)
@@ -197,6 +198,11 @@ class _Generate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.switch._generate(self.without_switch if self.switch._is_on else self.previous, args, kwargs)
+
+
+def _is_converted(layers: Iterable[KVLayer], blank: Iterable[KVLayer]) -> bool:
+    """Whoever held the last cache may have given it to `kvfold.convert`."""
+    return any((x.format, x.layout) != (new.format, new.layout) for x, new in zip(layers, blank, strict=True))
 
 
 def _has_other_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
