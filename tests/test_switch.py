@@ -103,6 +103,17 @@ def test_calls_of_the_same_shape_reuse_their_memory_and_graph(model, options):
         assert seen[0][2] > 0 == seen[1][2] == seen[2][2] and switch.last.replays == 8
 
 
+def test_a_custom_decoding_loop_runs_without_kvfold(model):
+    def loop(model, input_ids, **arguments):
+        return model(input_ids, past_key_values=arguments.get("past_key_values")).logits[:, -1]
+
+    inputs = prompt(9) | {"custom_generate": loop, "max_new_tokens": 1}
+    wanted, switch = model.generate(**inputs), kvfold.enable(model, "exact", prefix_cache="1MB")
+    for _ in range(2):
+        torch.testing.assert_close(model.generate(**inputs), wanted)
+    assert switch.last is None
+
+
 def test_a_cache_that_someone_holds_is_never_written_again(model):
     switch, inputs = kvfold.enable(model, "exact"), prompt(9)
     held = run(model.generate, inputs).past_key_values

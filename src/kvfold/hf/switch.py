@@ -209,6 +209,8 @@ def _has_other_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the caller chose one, or none. What a pipeline copies from the checkpoint's config is no choice."""
     if any(kwargs.get(name) is not None for name in inputs.CACHE_NAMES):
         return inputs.cache_in(kwargs) is None
+    if kwargs.get("custom_generate") is not None:  # it may make its own, or count on an empty one
+        return True
     config = args[1] if len(args) > 1 else kwargs.get("generation_config")
 
     def chosen(name: str) -> Any:
