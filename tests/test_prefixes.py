@@ -224,6 +224,16 @@ def test_another_adapter_never_hits():
         ask(ids, 0, adapter_names=[name])
 
 
+def test_a_call_whose_adapter_changed_midway_is_not_stored():
+    def change(ids, scores):
+        model.base_model.disable_adapter_layers()
+        return scores
+
+    switch = kvfold.enable(model := adapted(), "exact", prefix_cache="1MB")
+    run(model.generate, prompt(9), new=3, logits_processor=[change])
+    assert switch.nbytes == 0
+
+
 def test_other_images_never_hit():
     ask, ids = Asker(llava()), text(3, text(4) * 0 + IMAGE, 6)
     first, second = torch.randn(2, 1, 3, 16, 16, device=DEVICE)

@@ -29,6 +29,8 @@ class Visit:
         self._kept: dict[int, State] = {}  # by row
         self._may_pad = self._is_long = False
         self._delegated, self._hooks = 0, list[int]()
+        self._model: Any = None
+        self._adapters: list[object] = []
 
     def begin(self, model: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any]) -> None:
         """Give the empty cache the longest stored prefix that all the prompts have."""
@@ -46,6 +48,7 @@ class Visit:
             return
         self.key, self._prompt, self._delegated = key, prompt.cpu(), cache._columns.delegated
         self._may_pad, self._hooks = rows.can_shift(model, cache), identity.foreign_hooks(model)
+        self._model, self._adapters = model, identity.adapter_settings(model)
         ids = self._prompt[:, :-1]  # the last token must run, for its logits
         if mask is not None and not mask.all():
             padding = rows.left_padding(mask.cpu())
@@ -87,6 +90,9 @@ class Visit:
         limit, columns = identity.rope_limit(cache._config), cache._columns
         # The model's own attention may let a token see later ones.
         if columns.delegated != self._delegated or self._is_long != (limit is not None and ids.shape[1] > limit):
+            return
+        # Another thread may have chosen an adapter for its own call.
+        if self._adapters and self._adapters != identity.adapter_settings(self._model):
             return
         real, layers = columns.real(cache._batch, torch.device("cpu")), states.append_only(cache)
         for place, own in enumerate(ids):
