@@ -282,7 +282,7 @@ def test_what_the_ids_do_not_tell_is_not_stored():
     ask({"inputs_embeds": ask.model.get_input_embeddings()(ids).detach() * 2}, 0)
     ask({"input_ids": text(ids[:, :5], ids[:, :1] * 0, ids[:, 5:])}, 0)
     ask(whole(ids) | {"attention_mask": (torch.arange(20, device=DEVICE) != 5).long()[None]}, 0)
-    ask({"input_ids": ids}, 19)
+    ask({"input_ids": ids}, 19, eos_token_id=torch.tensor([91, 92]))
 
 
 def test_a_hit_under_other_hooks_warns():

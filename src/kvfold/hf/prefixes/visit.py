@@ -124,7 +124,7 @@ def _is_plain(model: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any])
         return False
     if mask is not None:
         return bool(mask.shape == prompt.shape)
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list | tuple) else [config.eos_token_id]
+    ends = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()
     # Without a mask, `generate()` makes one from these.
     return config.pad_token_id is None or config.pad_token_id in ends or not (prompt == config.pad_token_id).any()
 
