@@ -43,6 +43,15 @@ def test_the_models_own_generate_uses_a_packed_cache(model, options):
     assert "generation_config" in inspect.signature(model.generate).parameters
 
 
+@pytest.mark.parametrize("is_the_models", [False, True])
+def test_a_generation_config_may_ask_for_chunks(model, is_the_models):
+    ids, config, sizes = prompt(12)["input_ids"], tf.GenerationConfig(max_new_tokens=1), []
+    (model.generation_config if is_the_models else config).prefill_chunk_size = 8
+    kvfold.enable(model, "exact", prefix_cache="1MB")
+    model.model.norm.register_forward_pre_hook(lambda module, args: sizes.append(args[0].shape[1]))
+    assert model.generate(ids, config).equal(model.generate(ids, config)) and sizes == [8, 4, 1]
+
+
 def test_it_takes_the_arguments_of_for_model(model):
     with pytest.warns(UserWarning, match="facts"):
         switch = kvfold.enable(model, "int4", kvfold.Streaming(80), 200, backend="reference")

@@ -1,6 +1,5 @@
 """`kvfold.generate`: the model's own `generate()`, over a forward pass that replays its decode steps."""
 
-import copy
 import functools
 import itertools
 import threading
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..errors import CacheError, require_int
+from ..errors import CacheError
 from ..layouts import Growable
 from .arguments import CACHE
 from .cache import ModelCache
@@ -60,9 +59,9 @@ def run(
     forward, call = None, cache._call
     if is_decoder_only:
         replayer = Replayer(inner, cache, heeds_hooks=is_switched) if is_cuda and not path else None
-        forward = _forward(inner, cache, replayer, _take_chunk_size(model, kwargs), visit)
+        forward = _forward(inner, cache, replayer, visit)
     try:
-        call.may_drop, call.is_running = may_drop, True
+        call.may_drop, call.is_running, call.chunk_size = may_drop, True, None
         call.begin = functools.partial(_begin, visit) if is_switched and may_drop else None
         output = _twin(model, own, path, forward).generate(*args, **kwargs)
     finally:
@@ -82,9 +81,7 @@ def _begin(visit: Visit | None, model: Any, cache: ModelCache, prompt: Tensor, a
         visit.begin(model, cache, prompt, arguments)
 
 
-def _forward(
-    model: Any, cache: ModelCache, replayer: Replayer | None, chunk_size: int | None, visit: Visit | None
-) -> Callable[..., Any]:
+def _forward(model: Any, cache: ModelCache, replayer: Replayer | None, visit: Visit | None) -> Callable[..., Any]:
     @functools.wraps(model.forward)
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
@@ -93,9 +90,9 @@ def _forward(
         if replayer is not None and replayer.is_decode_step(inputs):
             return replayer.step(inputs)
         stops = [] if visit is None else [x for x in visit.stops if x > cache.get_seq_length()]
-        if chunk_size is None and not stops:
+        if cache._call.chunk_size is None and not stops:
             return model.forward(**_without_cached(inputs, cache))
-        for part in _chunks(_without_cached(inputs, cache), chunk_size, stops, cache):
+        for part in _chunks(_without_cached(inputs, cache), cache._call.chunk_size, stops, cache):
             output = model.forward(**part)
             if visit is not None:
                 visit.keep_prompt(cache)
@@ -124,20 +121,6 @@ def _twin(model: nn.Module, own: Callable[..., Any] | None, path: str, forward: 
     elif forward is not None:
         vars(twin)["forward"] = forward
     return twin
-
-
-def _take_chunk_size(model: Any, kwargs: dict[str, Any]) -> int | None:
-    """Some versions of `generate()` feed cached tokens again when they chunk, so the chunking is done here."""
-    config = kwargs.get("generation_config")
-    size: int | None = kwargs.pop("prefill_chunk_size", None) or (config or model.generation_config).prefill_chunk_size
-    if size is not None:
-        require_int("prefill_chunk_size", size, 1)
-        if config is None:
-            kwargs["prefill_chunk_size"] = None
-        else:
-            kwargs["generation_config"] = copy.copy(config)
-            kwargs["generation_config"].prefill_chunk_size = None
-    return size
 
 
 def _without_cached(inputs: dict[str, Any], cache: ModelCache) -> dict[str, Any]:

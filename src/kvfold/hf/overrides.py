@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import CacheError
+from ..errors import CacheError, require_int
 from . import inputs, reuse
 
 
@@ -49,11 +49,16 @@ def uninstall(module: nn.Module) -> None:
 def _generation_config(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     """A cache that is passed outranks what a checkpoint's config says about caches."""
     config, arguments = override.__wrapped__(*args, **kwargs)
+    model: Any = override.model()
     if (cache := inputs.cache_in(kwargs)) is not None:
         if "cache_implementation" not in kwargs:
             config.cache_implementation = None
         if "use_cache" not in kwargs:
             config.use_cache = True
+        # Some versions of `generate()` feed cached tokens again when they chunk, so `kvfold.generate` does it instead.
+        if cache._call.is_running and config.prefill_chunk_size is not None and not model.config.is_encoder_decoder:
+            require_int("prefill_chunk_size", config.prefill_chunk_size, 1)
+            cache._call.chunk_size, config.prefill_chunk_size = config.prefill_chunk_size, None
         cache._call.config, cache._call.copies = config, max(config.num_beams or 1, config.num_return_sequences or 1)
     return config, arguments
 

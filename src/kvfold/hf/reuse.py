@@ -23,6 +23,7 @@ class Call:
     begin: Callable[..., None] | None = None  # is shown the prompt first, and may fill the empty cache
     shift: rows.Shift | None = None
     is_running: bool = False  # under `kvfold.generate` or the switch
+    chunk_size: int | None = None  # of the prompt's pass, while it is running
     media_digest: tuple[int, str | None] = (0, None)
 
 
