@@ -282,6 +282,14 @@ def test_someone_elses_wrapper_runs_once_and_stays(model, is_wrapped_first):
     assert type(run(model.generate, inputs).past_key_values) is tf.DynamicCache and len(calls) == 2
 
 
+def test_drafts_go_on_from_a_stored_prefix_under_a_wrapper(model):
+    inputs, model.generate = whole(prompt(6)["input_ids"].repeat(1, 2)), torch.no_grad()(model.generate)
+    wanted, switch = run(model.generate, inputs, new=3), kvfold.enable(model, "exact", prefix_cache="1MB")
+    for _ in range(2):
+        assert_same_run(run(model.generate, inputs, new=3, prompt_lookup_num_tokens=2), wanted)
+    assert switch.last.reused_tokens == 11
+
+
 def test_generate_may_be_routed_to_kvfolds(model):
     inputs, wanted = (inputs := prompt(9)), run(eager(model).generate, inputs)
     model.generate = functools.partial(kvfold.generate, model)

@@ -62,10 +62,12 @@ def run(
         forward = _forward(inner, cache, replayer, visit)
     try:
         call.may_drop, call.is_running, call.chunk_size = may_drop, True, None
+        # A wrapper calls the model itself, and not its twin.
+        call.trim = _without_cached if own is not None and is_decoder_only else None
         call.begin = functools.partial(_begin, visit) if is_switched and may_drop else None
         output = _twin(model, own, path, forward).generate(*args, **kwargs)
     finally:
-        call.may_drop, call.is_running, call.begin, call.shift = False, False, None, None
+        call.may_drop, call.is_running, call.begin, call.shift, call.trim = False, False, None, None, None
     if not cache.get_seq_length():
         raise CacheError("The model's generate() did not use the cache that it was given. Use the stock cache.")
     return output

@@ -87,8 +87,10 @@ def _decoder_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
 def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     """Phi-3 and its kin drop a cache when the text outgrows their first context, to have every key made again."""
     prepared = override.__wrapped__(*args, **kwargs)
-    if (cache := inputs.cache_in(kwargs)) is None or inputs.cache_in(prepared) is cache:
+    if (cache := inputs.cache_in(kwargs)) is None:
         return prepared
+    if inputs.cache_in(prepared) is cache:
+        return prepared if cache._call.trim is None else cache._call.trim(prepared, cache)
     name = next(name for name in inputs.CACHE_NAMES if kwargs.get(name) is not None)
     if cache.get_seq_length():
         ids, per_token = args[0] if args else kwargs["input_ids"], ("attention_mask", "position_ids")

@@ -21,6 +21,7 @@ class Call:
     copies: int = 1  # sequences for each prompt: beams, or returned sequences
     config: Any = None  # of generation
     begin: Callable[..., None] | None = None  # is shown the prompt first, and may fill the empty cache
+    trim: Callable[..., dict[str, Any]] | None = None  # takes the cached tokens out of a pass's inputs
     shift: rows.Shift | None = None
     is_running: bool = False  # under `kvfold.generate` or the switch
     chunk_size: int | None = None  # of the prompt's pass, while it is running
