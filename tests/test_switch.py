@@ -321,8 +321,10 @@ def test_a_deleted_model_is_freed_at_once():
     model.generate(**prompt(9), max_new_tokens=3)
     gc.disable()
     try:
-        weight = weakref.ref(model.lm_head.weight)
+        weight, generate = weakref.ref(model.lm_head.weight), model.generate
         del model
         assert weight() is None
     finally:
         gc.enable()
+    with pytest.raises(CacheError, match="Keep the model in a variable"):
+        generate(**prompt(9))

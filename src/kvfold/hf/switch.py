@@ -136,6 +136,11 @@ class Switch:
 
     def _generate(self, previous: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
         model: Any = self._model()
+        if model is None:
+            raise CacheError(
+                "The model has been freed: after enable, its generate does not keep it alive. "
+                "Keep the model in a variable for as long as you call it."
+            )
         is_passing = not self._is_on or generation.is_running(kwargs)
         if is_passing or _has_other_cache(model, args, kwargs) or not _can_serve(model):
             if not is_passing:
