@@ -206,8 +206,8 @@ def test_training_with_checkpoints_runs_without_kvfold_and_says_so(model):
 def test_a_copy_is_independent(model, make):
     switch, inputs = kvfold.enable(model, "exact", prefix_cache="1MB"), prompt(20)
     wanted = run(model.generate, inputs)
-    twin = make(model)
-    assert run(twin.generate, inputs).past_key_values.reused_tokens == 0
+    own, twin = make((switch, model))
+    assert run(twin.generate, inputs).past_key_values is own.last and own.last.reused_tokens == 0
     assert switch.last is wanted.past_key_values
     model.lm_head.weight.data.zero_()
     kvfold.disable(model)

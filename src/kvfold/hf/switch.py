@@ -95,9 +95,13 @@ class Switch:
         self._is_reusable, self._is_on, self._lock = False, True, threading.Lock()
         _switches.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[Any, ...]:
         """A copy of the model starts with no cache, and an empty store."""
-        return type(self), (self._model(), self._settings, self._store and self._store.limit), {"_is_on": self._is_on}
+        return self._model(), self._settings, self._store and self._store.limit, self._is_on
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Switch.__init__(self, *state[:3])
+        self._is_on = state[3]
 
     def __enter__(self) -> Self:
         return self
