@@ -49,7 +49,8 @@ def test_a_generation_config_may_ask_for_chunks(model, is_the_models):
     (model.generation_config if is_the_models else config).prefill_chunk_size = 8
     kvfold.enable(model, "exact", prefix_cache="1MB")
     model.model.norm.register_forward_pre_hook(lambda module, args: sizes.append(args[0].shape[1]))
-    assert model.generate(ids, config).equal(model.generate(ids, config)) and sizes == [8, 4, 1]
+    assert model.generate(ids, config).equal(model.generate(ids, generation_config=config))
+    assert model.generate(ids, config).shape == (1, 13) and sizes == [8, 4, 1, 1]
 
 
 def test_it_takes_the_arguments_of_for_model(model):
