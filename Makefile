@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench bench-kvpress bench-kvpress-facts figures figures-render test-families test-newest test-executorch test-install
+.PHONY: demo test lint bench bench-kvpress bench-kvpress-facts figures figures-render test-families test-newest test-executorch test-install test-integrations
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -72,6 +72,16 @@ test-newest: .venv-newest/.ready
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install -q $(TORCH)
 	.venv-newest/bin/pip install -q -e ".[dev]"
+	touch $@
+
+# The switch under a pipeline, lm-eval and `transformers serve`.
+test-integrations: .venv-integrations/.ready
+	PYTHONDONTWRITEBYTECODE= .venv-integrations/bin/python -m pytest -q tests/integrations
+
+.venv-integrations/.ready: pyproject.toml Makefile
+	$(PYTHON) -m venv .venv-integrations
+	.venv-integrations/bin/pip install -q --no-compile $(TORCH)
+	.venv-integrations/bin/pip install -q --no-compile -e . "transformers[serving]==5.17.*" "lm-eval[hf]==0.4.13" hypothesis pytest
 	touch $@
 
 test-executorch:
