@@ -8,7 +8,8 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench bench-kvpress bench-kvpress-facts figures figures-render test-families test-newest test-executorch test-install test-integrations
+.PHONY: demo lint bench bench-kvpress bench-kvpress-facts figures figures-render
+.PHONY: test test-targets test-families test-newest test-integrations test-vllm test-executorch test-install
 
 demo: $(VENV)/.ready
 	$(BIN)/kvfold generate --file examples/first-chapters.txt --format int4 --max-new-tokens 40 \
@@ -16,6 +17,10 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/python $(PYTEST)
+
+# The kernels, compiled for GPUs and CPUs other than this machine's.
+test-targets: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) tests/targets
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -88,6 +93,17 @@ test-executorch:
 	$(PYTHON) -m venv .venv-executorch
 	.venv-executorch/bin/pip install -q $(TORCH) executorch==1.4.1 pytest safetensors
 	PATH="$(abspath .venv-executorch/bin):$$PATH" pytest -q tests/test_executorch.py
+
+# Real vLLM on a CPU: its CUDA wheel without the CUDA packages, on the platform of tests/vllm_cpu/rig.
+test-vllm: .venv-vllm/.ready
+	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -q -n 2 --dist loadfile tests/vllm_cpu
+
+# pip would compile every module. The tests compile, and keep, only those that they import.
+.venv-vllm/.ready: pyproject.toml Makefile tests/vllm_cpu/requirements.txt
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install -q --no-compile $(TORCH) $(TRITON) -e . "transformers==5.17.*" -r tests/vllm_cpu/requirements.txt
+	.venv-vllm/bin/pip install -q --no-compile --no-deps vllm==0.35.0
+	touch $@
 
 # With no extras and outside the checkout: from a wheel, then from a git URL.
 test-install:

@@ -46,7 +46,7 @@ def test_the_code_in_a_page(page, monkeypatch, tmp_path):
 
 
 def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
-    """In order, since one may read what another saved. Every model is a tiny one, and benchmarks are only parsed."""
+    """In order, since one may read what another saved. Every model is a tiny one, and the long ones are only parsed."""
 
     def load_tiny(load, name, **options):
         return load(small[1], **{"max_position_embeddings": 8192} | options)
@@ -62,7 +62,7 @@ def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
     commands = typer.main.get_command(cli.app).commands
     assert {name for name, *_ in calls} == set(commands)
     for name, *args in calls:
-        if name == "bench":
+        if name in ("bench", "serve"):
             commands[name].make_context(name, args)
             continue
         monkeypatch.setattr("sys.stdin", io.StringIO("Who is he?\n"))

@@ -221,6 +221,22 @@ def plan(
     run(model, count, batch, room, dtype, source, json)
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    profile: Annotated[
+        Path | None,
+        typer.Option(help="Key statistics, from kvfold.calibrate.", metavar="FILE", show_default="the stored one"),
+    ] = None,
+    no_profile: Annotated[bool, typer.Option("--no-profile", help="Only rotate keys, which is less accurate.")] = False,
+) -> None:
+    """Run vllm serve with an int4 cache. All other arguments are vLLM's, such as --kv-cache-dtype kvfold_int8."""
+    from . import inputs, serving
+
+    serving.run(model, context.args, inputs.check_profile(profile, no_profile))
+
+
 @app.command()
 def bench(
     suites: Annotated[

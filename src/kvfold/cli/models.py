@@ -23,10 +23,10 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
 
 
-def causal_config(name: str) -> Any:
+def causal_config(name: str, **options: Any) -> Any:
     if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):  # no hub name looks so
         raise CacheError(f"Cannot load the model {name!r}: there is no such file or folder.")
-    config = pretrained("AutoConfig", name)
+    config = pretrained("AutoConfig", name, **options)
     if config.is_encoder_decoder:
         raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
     return config

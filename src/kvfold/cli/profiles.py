@@ -24,8 +24,7 @@ def warn(cause: str = "") -> None:
 
 def stored_or_made(name: str, plan: Plan, tokenizer: Any) -> Profile | None:
     """None, after a warning, for a model that cannot be calibrated."""
-    sample = identity.take_sample(plan.decoder)
-    path = _folder(name, plan) / f"{xxhash.xxh3_64_hexdigest(sample.values.cpu().numpy().tobytes())}.safetensors"
+    path = path_of(name, plan)
     if profile := _read(path, plan):
         return profile
     typer.echo(f"Making a profile of {name}, once, so that eviction keeps facts: {path}", err=True)
@@ -43,6 +42,11 @@ def stored_or_made(name: str, plan: Plan, tokenizer: Any) -> Profile | None:
             f"Warning: The profile serves this run only. {cause} Set XDG_CACHE_HOME to another folder.", err=True
         )
     return profile
+
+
+def path_of(name: str, plan: Plan) -> Path:
+    sample = identity.take_sample(plan.decoder)
+    return _folder(name, plan) / f"{xxhash.xxh3_64_hexdigest(sample.values.cpu().numpy().tobytes())}.safetensors"
 
 
 def newest_stored(name: str, plan: Plan) -> tuple[Path, Profile] | None:

@@ -1,0 +1,82 @@
+"""`kvfold serve`: find or make the model's profile, and then become `vllm serve`."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from ..errors import CacheError
+from ..vllm.plugin import FORMATS, PROFILE, require_version
+from .inputs import ProfileSource
+
+# Each request slot has exact tokens of its own. vLLM's 1,024 slots on a large GPU would take 9 GB for an 8B model.
+DEFAULTS = {"--attention-backend": "CUSTOM", "--kv-cache-dtype": "kvfold_int4", "--max-num-seqs": "256"}
+EXTRA = "--additional-config"
+
+
+def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
+    if model.startswith("-"):
+        raise CacheError(f"The model comes first, as in: kvfold serve MODEL {model} ...")
+    given = _read(arguments)
+    if (dtype := given.get("--kv-cache-dtype")) not in (None, *FORMATS):
+        raise CacheError(f"--kv-cache-dtype must be one of {', '.join(FORMATS)}, not {dtype}.")
+    if (backend := given.get("--attention-backend", "CUSTOM")).upper() != "CUSTOM":
+        raise CacheError(f"kvfold is the attention back end, so leave out --attention-backend {backend}.")
+    extra = _json_object(given.get(EXTRA, "{}"))
+    require_version()
+    arguments = [*arguments, *(x for pair in DEFAULTS.items() if pair[0] not in given for x in pair)]
+    path = _stored_or_made(model, given.get("--revision"), given.get("--download-dir")) if source is True else source
+    if isinstance(path, Path):
+        # vLLM takes this option as JSON or as dotted keys, and drops the JSON if it gets both.
+        is_dotted = any(x.replace("_", "-").startswith(f"{EXTRA}.") for x in arguments)
+        file = str(path.resolve())
+        arguments += [f"{EXTRA}.{PROFILE}", file] if is_dotted else [EXTRA, json.dumps(extra | {PROFILE: file})]
+    # In place of this process, so that vLLM gets the signals, and all the memory that calibration took.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments])
+
+
+def _read(arguments: list[str]) -> dict[str, str]:
+    """Those of vLLM's options that matter here."""
+    parser = argparse.ArgumentParser("kvfold serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+    for name in (*DEFAULTS, EXTRA, "--revision", "--download-dir"):
+        parser.add_argument(name, f"--{name[2:].replace('-', '_')}", dest=name, metavar="VALUE")
+    return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value is not None}
+
+
+def _json_object(text: str) -> dict[str, object]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise CacheError(f"{EXTRA} must be a JSON object, not {text!r}.") from None
+
+
+def _stored_or_made(name: str, revision: str | None, folder: str | None) -> Path | None:
+    """None, after a warning, for a model that vLLM may serve though it cannot be calibrated."""
+    import torch
+
+    from ..hf import calibrate
+    from ..hf.plan import Plan
+    from . import models, profiles
+
+    where = {"revision": revision, "cache_dir": folder}
+    if getattr(models.causal_config(name, **where).get_text_config(), "kv_lora_rank", None):
+        raise CacheError(f"{name} has a latent cache (MLA), which kvfold does not support in vLLM.")
+    try:
+        # In their own dtype and on the CPU the weights are only mapped, so finding a stored profile reads few.
+        plan = Plan(models.pretrained("AutoModelForCausalLM", name, dtype="auto", **where))
+        if stored := profiles.newest_stored(name, plan):
+            return stored[0]
+        path = profiles.path_of(name, plan)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        typer.echo(f"Making a profile of {name}, once, for its keys' statistics: {path}", err=True)
+        model = plan.model.cuda() if torch.cuda.is_available() else plan.model.float()
+        calibrate(model, tokenizer=models.pretrained("AutoTokenizer", name, **where)).save(path)
+    except (CacheError, OSError, torch.OutOfMemoryError) as error:
+        cause = str(error).splitlines()[0]
+        typer.echo(f"Warning: Serving without a profile, which is less accurate. {cause}", err=True)
+        return None
+    return path

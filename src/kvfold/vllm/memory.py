@@ -1,0 +1,81 @@
+"""Where one layer's tokens lie. vLLM owns the blocks, and kvfold the residual tokens of each request slot.
+
+    a block         | key codes | key scales | value codes | value scales | exact sinks |
+    a request slot  | exact sinks | ring of exact recent tokens |
+
+The kernels read sinks from the slot. A request's first block has a copy, for later requests that hit it in the prefix
+cache. Every block has room for one, so whatever vLLM does with a block, the sinks go with it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ..formats import Format
+from ..formats.stats import neutral_stats
+from ..ops import pages
+from ..ops.state import GAIN, MEAN, Spec, Storage
+
+# With smaller blocks, the room for sinks would take more than 6% of an int4 cache.
+BLOCK_SIZE = 256
+
+
+class Handover(NamedTuple):
+    """Requests whose sinks are copied between their slot and their first block."""
+
+    slots: Tensor
+    blocks: Tensor
+
+
+def spec_of(format: Format, heads: int, dim: int, window: int = 0) -> Spec:
+    """The statistics are fixed, so that a block means the same to every request."""
+    return Spec(*format.codings(dim, dim), heads, format.sinks, format.recent, True, window, fixed_stats=True)
+
+
+def token_bytes(format: Format, dim: int, dtype: torch.dtype) -> int:
+    """Of one token of one head, with its share of the room for sinks."""
+    sinks = 2 * format.sinks * dim * dtype.itemsize
+    return pages.token_bytes(pages.fields_of(spec_of(format, 1, dim), dtype)) + -(-sinks // BLOCK_SIZE)
+
+
+class LayerMemory:
+    def __init__(self, spec: Spec, slots: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec, dim = spec, spec.k.dim
+        # Keys, then values. The extra slot takes the rows of a batch that are no request.
+        self.residual = torch.zeros(2, slots + 1, spec.heads, spec.sinks + spec.recent, dim, dtype=dtype, device=device)
+        self.quant_stats = neutral_stats(dim, dim, None, self.residual.device).repeat(1, spec.heads, 1, 1)
+        # Weak, since vLLM makes a trial cache while it measures memory, and must be able to free it.
+        self._views = WeakTensorKeyDictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return self.residual.nbytes + self.quant_stats.nbytes
+
+    def set_key_stats(self, means: Tensor, gains: Tensor) -> None:
+        self.quant_stats[0, :, MEAN], self.quant_stats[0, :, GAIN] = means, gains
+
+    def storage(self, kv_cache: Tensor) -> Storage:
+        return self._carved(kv_cache)[0]
+
+    def hand_over(self, kv_cache: Tensor, saves: Handover | None, restores: Handover | None) -> None:
+        """Saves go first, since a request may hit a block in the very step that fills it."""
+        in_blocks, in_slots = self._carved(kv_cache)[1:]
+        if saves is not None:
+            in_blocks[saves.blocks] = in_slots[saves.slots]
+        if restores is not None:
+            in_slots[restores.slots] = in_blocks[restores.blocks]
+
+    def _carved(self, kv_cache: Tensor) -> tuple[Storage, Tensor, Tensor]:
+        """With the sinks of the blocks and of the slots, both as [any, 2, heads, sinks, dim]."""
+        if (views := self._views.get(kv_cache)) is None:
+            spec, fields = self.spec, pages.fields_of(self.spec, self.residual.dtype)
+            blocks = kv_cache.view(len(kv_cache), -1)
+            own = {"key_exact": self.residual[0], "value_exact": self.residual[1], "frame": self.quant_stats}
+            storage = pages.storage_of(spec, pages.carve(blocks, fields, spec.heads, BLOCK_SIZE) | own)
+            in_slots = self.residual[:, :, :, : spec.sinks].transpose(0, 1)
+            start = spec.heads * BLOCK_SIZE * pages.token_bytes(fields)
+            in_blocks = blocks[:, start : start + in_slots[0].nbytes].view(in_slots.dtype)
+            views = self._views[kv_cache] = storage, in_blocks.unflatten(1, in_slots.shape[1:]), in_slots
+        return views

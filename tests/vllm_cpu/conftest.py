@@ -1,0 +1,61 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+RIG = str(Path(__file__).with_name("rig"))
+sys.path.insert(0, RIG)
+os.environ |= {
+    "PYTHONPATH": os.pathsep.join(filter(None, [RIG, os.getenv("PYTHONPATH")])),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+    # So kvfold takes its PyTorch back end. Compiling the CPU kernels takes longer than they would save here.
+    "NUMBA_DISABLE_JIT": "1",
+}
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts an `Engine` for a transformers model, and stops it after the test."""
+    from engines import Engine
+
+    started = []
+
+    def start(model, format="int8", **options):
+        model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+        started.append(Engine(model, folder, format, **options))
+        return started[-1]
+
+    yield start
+    for engine in started:
+        engine.llm.llm_engine.engine_core.shutdown()
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each step's requests, as (slot, first block, tokens held, tokens brought), to show that a case arose."""
+    from kvfold.vllm.batch import BatchBuilder
+
+    build, seen = BatchBuilder.build, []
+
+    def noting(self, prefix, common, **options):
+        counts = common.query_start_loc.diff()
+        columns = common.req_idx, common.block_table_tensor[:, 0], common.seq_lens - counts, counts
+        seen.append(list(zip(*(x.tolist() for x in columns), strict=True)))
+        return build(self, prefix, common, **options)
+
+    monkeypatch.setattr(BatchBuilder, "build", noting)
+    return seen
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM's loggers do not pass their records on."""
+    import logging
+
+    logging.getLogger("vllm.kvfold").addHandler(caplog.handler)
+    yield caplog
+    logging.getLogger("vllm.kvfold").removeHandler(caplog.handler)

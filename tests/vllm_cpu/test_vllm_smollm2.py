@@ -1,0 +1,135 @@
+"""A trained model: the server that `kvfold serve` starts, and the quality of decode steps."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+from huggingface_hub import snapshot_download
+
+import vllm_peer
+from kvfold.cli import DEFAULT_MODEL
+from models import tiny
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """With a short context, so that calibration reads a few hundred tokens."""
+    source = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    folder = shutil.copytree(source, tmp_path_factory.mktemp("smollm2") / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 384}))
+    return str(folder)
+
+
+@contextmanager
+def serving(model, log, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "kvfold", "serve", model, "--host", "127.0.0.1", "--port", str(port), *arguments]
+    with log.open("w") as file:
+        server = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
+
+    def chat(text):
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "temperature": 0}
+        address, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+        with build_opener(ProxyHandler({})).open(
+            Request(address, json.dumps(body).encode(), headers), timeout=300
+        ) as x:
+            return json.load(x)
+
+    try:
+        deadline = time.monotonic() + 600
+        while "Application startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield chat
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)  # the group that this test made, with the engine's process
+        server.wait()
+
+
+@pytest.fixture
+def served(command, monkeypatch):
+    """Runs `kvfold serve` up to where it would become vLLM. Returns vLLM's reading of its arguments, and stderr."""
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    calls = []
+    monkeypatch.setattr("os.execv", lambda path, arguments: calls.append(arguments))
+
+    def call(*arguments):
+        code, _, err = command("serve", *arguments)
+        assert code == 0, err
+        return make_arg_parser(FlexibleArgumentParser()).parse_args(calls[-1][calls[-1].index("serve") + 1 :]), err
+
+    return call
+
+
+def test_serve_calibrates_once_and_answers_chats(smollm2, served, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    note = "The grass is green and the sky is blue. " * 17 + "My dog is called Biscuit. "
+    note += "The grass is green and the sky is blue. " * 6
+    options = ["--dtype=float32", "--enforce-eager", "--kv-cache-memory-bytes=64M", "--max-num-seqs=2"]
+    options += ["--enable-prompt-tokens-details", "--distributed-executor-backend=uni"]
+    with serving(smollm2, log := tmp_path / "log", *options) as chat:
+        first, second = (chat(f"{note}\n\nWhat is {x}?") for x in ("the capital of France", "my dog called"))
+    assert "Paris" in first["choices"][0]["message"]["content"]
+    assert "Biscuit" in second["choices"][0]["message"]["content"]
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
+    for words in ("Making a profile", "int4 on the reference back end", "fits the model's config and weights"):
+        assert words in log.read_text()
+    again, err = served(smollm2)
+    assert "Making a profile" not in err and again.additional_config["kvfold_profile"] in log.read_text()
+
+
+def test_serve_adds_its_flags_to_the_users(served, tmp_path):
+    (profile := tmp_path / "profile").write_text("read by vLLM's workers")
+    given, _ = served("model", "--no-profile", "-tp", 2)
+    assert (given.kv_cache_dtype, given.attention_backend, given.max_num_seqs) == ("kvfold_int4", "CUSTOM", 256)
+    assert (given.model_tag, given.tensor_parallel_size, given.additional_config) == ("model", 2, {})
+    for extra in (["--additional-config", '{"a": 1}'], ["--additional-config.a", 1]):
+        given, _ = served("model", "--kv_cache_dtype=kvfold_int8", "--max-num-seqs", 8, *extra, "--profile", profile)
+        assert (given.kv_cache_dtype, given.max_num_seqs) == ("kvfold_int8", 8)
+        assert given.additional_config == {"a": 1, "kvfold_profile": str(profile)}
+
+
+def test_serve_says_so_if_it_cannot_calibrate(served, tmp_path):
+    tiny().config.save_pretrained(tmp_path)
+    given, err = served(tmp_path)
+    assert "Serving without a profile" in err and "model.safetensors" in err and given.additional_config == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--port", "8000", "model"], "The model comes first"),
+        (["./missing"], "no such file or folder"),
+        (["model", "--kv-cache-dtype", "fp8"], "kvfold_int4, kvfold_k8v4, kvfold_int8, not fp8"),
+        (["model", "--attention-backend", "FLASHINFER"], "leave out --attention-backend FLASHINFER"),
+        (["model", "--additional-config", "[1]"], "must be a JSON object"),
+        (["model", "--profile", "missing"], "missing"),
+    ],
+)
+def test_serve_refuses_bad_arguments(command, arguments, cause):
+    code, _, err = command("serve", *arguments)
+    assert code == 1 and cause in err
+
+
+def test_decode_steps_are_about_as_good_as_for_models_also_after_a_hit_and_a_preemption(tmp_path):
+    """The benchmark's own measure. Over its 16 small steps, a KL is too noisy for a tighter bound."""
+    shapes, profile = vllm_peer.SMALL, tmp_path / "profile"
+    wanted, theirs = vllm_peer.in_transformers(DEFAULT_MODEL, shapes, profile)
+    ours = vllm_peer.quality("kvfold_int4", None, shapes, DEFAULT_MODEL, profile, wanted)
+    assert (ours["tokens_hit"], ours["preemptions"]) == (256, 2)
+    # Most of these steps directly follow the loss of every exact recent token, which costs about ten times the KL.
+    assert ours["kl_after_preemption_at_edge"] < 25 * theirs.pop("kl_after_preemption_at_edge"), ours
+    assert all(ours[case] < 3 * kl for case, kl in theirs.items()), (ours, theirs)

@@ -1,0 +1,107 @@
+"""Starting: the profile, what is refused, and what the plugin loads."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from engines import text
+
+import kvfold
+from kvfold.vllm import plugin
+from models import HYBRID, tiny
+
+
+def with_outliers(**changes):
+    """As in trained models, a few channels of the keys are large. Here each head and layer has its own."""
+    model = tiny(**changes)
+    for layer in model.model.layers:
+        scales = torch.randn(2, 1, 8).mul(1.5).exp().repeat(1, 2, 1)  # the same for both channels of a RoPE pair
+        layer.self_attn.k_proj.weight.data *= scales.view(-1, 1)
+        layer.self_attn.q_proj.weight.data /= scales.repeat_interleave(2, 0).view(-1, 1)
+    return model
+
+
+def profile_of(model, path):
+    kvfold.calibrate(model, text(200)).save(path)
+    return {"additional_config": {"kvfold_profile": str(path)}}
+
+
+def test_a_profile_helps_and_its_absence_is_said(start, tmp_path, log):
+    prompts, errors = [text(300), text(200)], []
+    for options in ({}, profile_of(with_outliers(), tmp_path / "profile")):
+        log.clear()
+        engine = start(with_outliers(), "int4", **options)
+        errors.append(engine.errors(engine.answer(*prompts, new=8)).mean())
+        assert ("no profile" in log.text, "fits the model's config and weights" in log.text) == (
+            not options,
+            bool(options),
+        )
+    assert errors[1] < min(errors[0] / 2, 0.2)
+
+
+def test_another_models_profile_is_refused(start, tmp_path):
+    options, tuned = profile_of(tiny(), tmp_path / "profile"), tiny()
+    tuned.model.layers[1].self_attn.v_proj.weight.data += 0.01
+    for model, cause in (
+        (tuned, "the weights of layers.1.self_attn.v_proj.weight differ"),
+        (tiny(num_hidden_layers=3), "its list of cached layers"),
+        (tiny("qwen3"), "its model type is llama, not qwen3"),
+    ):
+        with pytest.raises(kvfold.CacheError, match=f"The profile is of another model: {cause}"):
+            start(model, **options)
+    (tmp_path / "profile").write_text("no profile")
+    with pytest.raises(kvfold.CacheError, match=r"Cannot load .*profile"):
+        start(tiny(), **options)
+
+
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": None, "first_k_dense_replace": 2, "num_key_value_heads": 4}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        ({"model_type": "deepseek_v2", **LATENT}, {}, "MLA not supported"),
+        ({}, {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV connector not"),
+        ({}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "support speculative decoding"),
+        ({}, {"kv_cache_dtype": "auto"}, "--kv-cache-dtype of kvfold_int4, kvfold_k8v4, kvfold_int8"),
+        ({}, {"kv_cache_dtype_skip_layers": ["1"]}, "in every layer"),
+        ({}, {"block_size": 128}, "multiple of 256, not 128"),
+        ({"attention_chunk_size": 64}, {}, "support chunked local attention"),
+        ({"model_type": "bloom"}, {}, "support ALiBi"),
+        ({"model_type": "qwen3_next", **HYBRID, "num_experts": 0}, {}, "support a model with recurrent layers"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(start, model, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        start(tiny(**model), **options)
+
+
+def test_another_vllm_is_refused_only_if_kvfold_is_chosen(monkeypatch):
+    monkeypatch.setattr(plugin.metadata, "version", lambda name: "0.36.1")
+    with pytest.warns(UserWarning, match="needs vLLM 0.35, and this is 0.36.1"):
+        plugin.register()
+    monkeypatch.setattr("sys.argv", ["vllm", "serve", "model", "--kv-cache-dtype=kvfold_int4"])
+    with pytest.raises(kvfold.CacheError, match=r"needs vLLM 0\.35, and this is 0\.36\.1"):
+        plugin.register()
+
+
+def test_the_entry_point_loads_nothing_more_of_kvfold():
+    code = (
+        "import sys; from vllm.plugins import load_general_plugins; load_general_plugins();"
+        "from vllm.config.cache import KV_CACHE_DTYPES;"
+        "print(*sorted(x for x in [*sys.modules, *KV_CACHE_DTYPES] if x.startswith('kvfold')))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == (
+        "kvfold kvfold.errors kvfold.vllm kvfold.vllm.plugin kvfold_int4 kvfold_int8 kvfold_k8v4"
+    )
+
+
+@pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_each_take_their_own_part_of_the_profile(start, tmp_path, ranks):
+    options, prompt = profile_of(with_outliers(), tmp_path / "profile"), text(300)
+    one, two = (start(with_outliers(), "int4", **options, **{ranks: count}) for count in (1, 2))
+    for alone, shared in zip(*(x.answer(prompt, prompt[:280], prompt[:20]) for x in (one, two)), strict=True):
+        # Sums in another order may round a few codes the other way. Another head's statistics cost over 1.
+        torch.testing.assert_close(shared.logprobs, alone.logprobs, atol=0.05, rtol=0)
