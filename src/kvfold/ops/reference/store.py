@@ -51,7 +51,8 @@ def settle_stats(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: B
     own[:, :, QUERY_POWER] = power
 
     may_close = bounds.longest == NO_LIMIT or bounds.longest + chunk.tokens > spec.sinks + spec.recent
-    residual = None if storage.k.residual is None else entries(storage.k.residual, sequences.residual_index)
+    held_keys = storage.k.residual if bounds.longest > spec.sinks else None  # a first prompt finds none
+    residual = None if held_keys is None else entries(held_keys, sequences.residual_index)
     if may_close:
         closes = is_open & (lengths + counts > spec.sinks + spec.recent)
         held = _closing_positions(spec, sequences, closes)
