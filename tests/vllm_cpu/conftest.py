@@ -52,10 +52,7 @@ def batches(monkeypatch):
 
 
 @pytest.fixture
-def log(caplog):
-    """vLLM's loggers do not pass their records on."""
-    import logging
-
-    logging.getLogger("vllm.kvfold").addHandler(caplog.handler)
-    yield caplog
-    logging.getLogger("vllm.kvfold").removeHandler(caplog.handler)
+def log(caplog, monkeypatch):
+    """vLLM's loggers do not pass their records on, and the first engine of a process drops their handlers."""
+    monkeypatch.setattr("kvfold.vllm.attention.logger.handle", caplog.handler.handle)
+    return caplog
