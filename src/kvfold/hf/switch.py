@@ -233,7 +233,7 @@ def _can_serve(model: Any) -> bool:
     wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
     if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
         reason = "PEFT's prompt learning adds tokens or a cache of its own"
-    elif model.training and model.is_gradient_checkpointing:
+    elif model.training and any(getattr(x, "gradient_checkpointing", False) for x in model.modules()):
         reason = "a model that trains with gradient checkpointing writes to no cache. Call model.eval() first"
     else:
         return True
