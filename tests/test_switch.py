@@ -87,7 +87,7 @@ def test_a_callers_own_choice_of_cache_is_respected(model):
     inputs, wanted = (inputs := prompt(9)), run(eager(model).generate, inputs)
     switch = kvfold.enable(model, "int4")
     for cache in (tf.DynamicCache(), kvfold.for_model(model, "exact")):
-        assert_same_run(run(model.generate, inputs, **{CACHE: cache}), wanted)
+        assert_same_run(run(model.generate, inputs | {CACHE: cache}), wanted)
         assert cache.get_seq_length() == 20 and switch.last is (None if type(cache) is tf.DynamicCache else cache)
     with pytest.raises(CacheError, match="does not fit this prompt"):
         run(model.generate, prompt(30), cache)
