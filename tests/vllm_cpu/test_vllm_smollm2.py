@@ -14,9 +14,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from huggingface_hub import snapshot_download
 
-import vllm_peer
+import vllm_quality
 from kvfold.cli import DEFAULT_MODEL
 from models import tiny
+from vllm_engine import OURS, Job
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +127,9 @@ def test_serve_refuses_bad_arguments(command, arguments, cause):
 
 def test_decode_steps_are_about_as_good_as_for_models_also_after_a_hit_and_a_preemption(tmp_path):
     """The benchmark's own measure. Over its 16 small steps, a KL is too noisy for a tighter bound."""
-    shapes, profile = vllm_peer.SMALL, tmp_path / "profile"
-    wanted, theirs = vllm_peer.in_transformers(DEFAULT_MODEL, shapes, profile)
-    ours = vllm_peer.quality("kvfold_int4", None, shapes, DEFAULT_MODEL, profile, wanted)
+    arguments = Job(OURS), vllm_quality.SMALL, DEFAULT_MODEL, tmp_path
+    theirs, ours = dict(vllm_quality.in_transformers(*arguments))["kl"], dict(vllm_quality.in_vllm(*arguments))
     assert (ours["tokens_hit"], ours["preemptions"]) == (256, 2)
     # Most of these steps directly follow the loss of every exact recent token, which costs about ten times the KL.
-    assert ours["kl_after_preemption_at_edge"] < 25 * theirs.pop("kl_after_preemption_at_edge"), ours
-    assert all(ours[case] < 3 * kl for case, kl in theirs.items()), (ours, theirs)
+    assert ours["kl_after_preemption_at_edge"] < 25 * theirs, ours
+    assert all(ours[case] < 3 * theirs for case in vllm_quality.CASES[:3]), (ours, theirs)

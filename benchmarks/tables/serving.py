@@ -1,0 +1,44 @@
+"""kvfold's int4 in vLLM, beside vLLM's own caches."""
+
+from cells import distinct, number, table, times, where
+from results import Rows
+
+OURS = "kvfold_int4"
+NAMES = {OURS: "kvfold's int4", "auto": "bf16", "fp8": "fp8", "int4_per_token_head": "vLLM's int4"}
+SPEEDS = {
+    "long_step_ms": "A step at 8 x 32K, ms",
+    "short_step_ms": "A step at 1 x 1K, ms",
+    "prefill_s": "Prefill of 32K, s",
+    "tokens_that_fit": "Tokens that fit",
+    "output_tokens_per_s": "Output tokens a second",
+}
+CASES = {
+    "kl": "Decode steps",
+    "kl_after_hit": "After a prefix hit",
+    "kl_after_preemption": "With a preemption",
+    "kl_after_preemption_at_edge": "With one at a block's edge",
+}
+
+
+def vllm_speed(vllm_speed: Rows) -> str:
+    def cell(cache: str, measure: str) -> str:
+        own, ours = _value(vllm_speed, cache, measure), _value(vllm_speed, OURS, measure)
+        if not own or not ours or cache == OURS:
+            return number(own)
+        return f"{number(own)} ({times(own / ours if measure.endswith(('_ms', 'prefill_s')) else ours / own)})"
+
+    body = ([title, *(cell(cache, measure) for cache in NAMES)] for measure, title in SPEEDS.items())
+    peers = [row for row in where(vllm_speed, measure="back_end") if row["cache"] != OURS]
+    note = f"In brackets, kvfold's gain over that cache. vLLM's caches ran on {', '.join(distinct(peers, 'value'))}."
+    return f"{table(['', *NAMES.values()], body)}\n\n{note}"
+
+
+def vllm_quality(vllm_quality: Rows) -> str:
+    caches = [cache for cache in NAMES if where(vllm_quality, cache=cache)]
+    body = ([title, *(number(_value(vllm_quality, x, case), 2) for x in caches)] for case, title in CASES.items())
+    note = f"`for_model` with int4 has {number(_value(vllm_quality, 'for_model', 'kl'), 2)}."
+    return f"{table(['KL', *(NAMES[x] for x in caches)], body)}\n\n{note}"
+
+
+def _value(rows: Rows, cache: str, measure: str) -> float | None:
+    return next((row["value"] for row in where(rows, cache=cache, measure=measure)), None)
