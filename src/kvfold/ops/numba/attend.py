@@ -1,21 +1,37 @@
-"""Decode attention. A plain tile of codes is read in place; any other is decoded into the L1 cache first."""
+"""Decode attention. Codes that every query sees are multiplied as they are; other tokens are decoded into L1 first."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 from numpy import float32 as f32
 
 from ..state import GAIN, MEAN
+from . import blocks
 from .codecs import WIDEST, apply_stats, decode, decode_one, rotate, stats_row
-from .memory import Layer, Tokens, Vectors, index_of, indexed, packed_from, position_in, read_lengths
-from .products import MARKS, QUERY_SUM, ROW_MAX, ROW_SUM, SHIFT, accumulate, can_read_in_place, make_logits
-from .simd import floats, inner, ints, longs, prefetch, save, splat, stack
+from .memory import UINT8, Layer, Tokens, Vectors, index_of, indexed, packed_from, position_in, read_lengths
+from .products import Block
+from .simd import INT, LANES, floats, inner, ints, longs, operation, save, splat, stack
+from .softmax import FIELDS, QUERIES, QUERY_SUM, ROW_MAX, ROW_SUM, ROWS, SHIFT
+from .target import TARGET
+from .vnni import BLOCK
 
-# At size 256 its keys and values take half of an L1 cache, and it lies within any page.
+# At size 256 its decoded keys and values take half of an L1 cache, and it lies within any page.
 TILE = 16
 TILE_FLOATS, TILE_LONGS, TILE_LOGITS = TILE * WIDEST, 2 * TILE, 4 * TILE
+# Values are summed two vectors at a time, so rows are padded to this many floats.
+PADDED = 2 * LANES
+BLOCK_FLOATS = BLOCK * WIDEST // 4
+# With more queries, decoding once costs less than converting codes to floats for each four.
+MOST_QUERIES = 2**31 if TARGET.has_vnni else 8
 LOG2E = 1 / math.log(2)
+
+_BLOCK = types.NamedUniTuple(INT, len(Block._fields), Block)
+prepare_queries = operation(types.void(INT, INT, INT))(blocks.prepare_queries)
+widen = operation(types.void(INT, INT, _BLOCK))(blocks.widen)
+attend_codes = operation(types.void(INT, INT, INT, _BLOCK, _BLOCK))(blocks.attend_codes)
+make_logits, accumulate = map(operation(types.void(*[INT] * 6)), (blocks.make_logits, blocks.accumulate))
 
 
 class Call(NamedTuple):
@@ -28,7 +44,7 @@ class Call(NamedTuple):
     group: int
     heads: int  # of all sequences
     splits: int
-    width: int  # of a row in a partial: the wider head size, rounded up to 16
+    width: int  # of a row in a partial: the wider head size, rounded up to PADDED
     partials: int  # for each job and each four queries, `quad_floats` floats
     sink_logits: int
     out: int
@@ -38,7 +54,7 @@ class Call(NamedTuple):
 
 
 def quad_floats(width: int) -> int:
-    return 8 * width + MARKS // 4
+    return ROWS * width + FIELDS // 4
 
 
 _quad_floats = inner(quad_floats)
@@ -61,25 +77,29 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
 
     slots, end = layer.sinks + layer.recent, min(length, layer.capacity if layer.window else quantized_end)
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
-    # With more queries, decoding once costs less than converting for each four.
-    in_place = can_read_in_place(layer.k.packed) and can_read_in_place(layer.v.packed)
-    in_place &= count * call.group <= 8 and not call.softcap
+    in_place = _has_plain_codes(layer.k.packed) and _has_plain_codes(layer.v.packed)
+    in_place &= count * call.group <= MOST_QUERIES and not call.softcap
     for source in range(3 if split == 0 else 1):
         _load_queries(layer, call, job, count, source)
+        for quad in range((count * call.group + 3) // 4 if source == 0 and in_place else 0):
+            prepare_queries(_quad(call, job, quad), 4 * call.width, layer.k.packed.dim)
         if source == 0:
             keys, values, begin, stop = layer.k.packed, layer.v.packed, split * size, min(split * size + size, end)
         elif source == 1:
             keys, values, begin, stop = layer.k.residual, layer.v.residual, 0, min(slots, length)
         else:
             keys, values, begin, stop = call.k.vectors, call.v.vectors, 0, count * call.has_own
+        done = begin
         for start in range(begin, stop if count else begin, TILE):
+            if start < done:
+                continue
             used, is_plain = min(TILE, stop - start), source != 2 and count == 1
             if source == 0:
                 keys, values = packed_from(layer, layer.k, head, start), packed_from(layer, layer.v, head, start)
             # Most tiles are a run of packed tokens that every query sees.
             is_run = source == 0 and not layer.window and start >= layer.sinks and start + used <= first
             if is_run and in_place and used == TILE:
-                _attend_in_place(call, job, count, keys, values)
+                done = _attend_run(layer, call, job, count, start, min(stop, first))
                 continue
             if is_run:
                 is_plain = True
@@ -99,7 +119,7 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
                 is_live &= not layer.window or first - position < layer.window or position < layer.pinned
                 longs(held)[i], longs(records)[i] = (position, record) if is_live else (-1, -1)
                 is_plain &= is_live
-            if used % 2:
+            while used % 4:
                 longs(held)[used], longs(records)[used], used, is_plain = -1, -1, used + 1, False
             _attend_tile(layer, call, job, count, keys, values, source == 2, tile, records, held, used, first, is_plain)
         if source == 0:
@@ -113,11 +133,13 @@ def _load_queries(layer: Layer, call: Call, job: int, count: int, source: int) -
     head, dim, width = job % call.heads, layer.k.packed.dim, call.width
     for query in range((count * call.group + 3) // 4 * 4 if source < 2 else 0):
         quad, lane = _quad(call, job, query // 4), query % 4
+        fields = floats(quad + 4 * (ROWS * width + lane))
         if source == 0 and lane == 0:
-            for at in range(0, 4 * _quad_floats(width), 32):
-                save(quad + at, splat(0.0))
-            save(quad + 32 * width + ROW_MAX, splat(-1e38))
-        vector, shift, total = quad + 4 * (4 + lane) * width, f32(0), 0.0
+            for i in range(_quad_floats(width)):
+                floats(quad)[i] = 0
+        if source == 0:
+            fields[ROW_MAX // 4] = -1e38
+        vector, shift, total = quad + 4 * (QUERIES + lane) * width, f32(0), 0.0
         if query < count * call.group:
             query_head = head % layer.heads * call.group + query % call.group
             decode_one(call.q.vectors, index_of(call.q, head // layer.heads, query_head, query // call.group), vector)
@@ -131,21 +153,45 @@ def _load_queries(layer: Layer, call: Call, job: int, count: int, source: int) -
                 rotate(vector, dim, layer.k.block)
                 for i in range(dim):
                     total += x[i]
-        shifts, totals = floats(quad + 32 * width + SHIFT), floats(quad + 32 * width + QUERY_SUM)
-        shifts[lane] = shifts[lane + 4] = shift
-        totals[lane] = totals[lane + 4] = total
+        fields[SHIFT // 4], fields[QUERY_SUM // 4] = shift, total
 
 
 @inner
-def _attend_in_place(call: Call, job: int, count: int, keys: Vectors, values: Vectors) -> None:
-    """A whole tile of codes that every query sees."""
-    logits, row = stack(TILE_LOGITS), 4 * call.width
-    for x in (keys, values):
-        for at in range(0, TILE * x.size, 64):
-            prefetch(x.codes + 2 * TILE * x.step + at)
-    for index in range((count * call.group + 3) // 4):
-        make_logits(keys, 0, TILE, _quad(call, job, index), row, logits)
-        accumulate(values, 0, TILE, _quad(call, job, index), row, logits)
+def _has_plain_codes(x: Vectors) -> bool:
+    return x.element >= UINT8 and x.dim % 16 == 0
+
+
+@inner
+def _attend_run(layer: Layer, call: Call, job: int, count: int, start: int, stop: int) -> int:
+    """Whole tiles of codes that every query sees, a block at a time. Returns the slot at which it stopped."""
+    head, stop, page = job % call.heads, stop // TILE * TILE, 1 << layer.page_bits
+    key_room, value_room = stack(BLOCK_FLOATS), stack(BLOCK_FLOATS)
+    key_scales, value_scales = stack(BLOCK), stack(BLOCK)
+    size = min(BLOCK, page) if layer.table.at else BLOCK
+    k, v = packed_from(layer, layer.k, head, start), packed_from(layer, layer.v, head, start)
+    while start < stop:
+        end = min(start - start % size + size, stop)
+        slot = min(end, stop - 1)  # past the run, there may be no page
+        next_k, next_v = packed_from(layer, layer.k, head, slot), packed_from(layer, layer.v, head, slot)
+        keys = _block(k, end - start, next_k.codes, key_room, key_scales)
+        values = _block(v, end - start, next_v.codes, value_room, value_scales)
+        for quad in range((count * call.group + 3) // 4):
+            attend_codes(_quad(call, job, quad), 4 * call.width, end - start, keys, values)
+        start, k, v = end, next_k, next_v
+    return stop
+
+
+@inner
+def _block(x: Vectors, used: int, ahead: int, room: int, scales: int) -> Block:
+    """With a byte for each code and dense scales, copied to the stack if they are not stored so."""
+    bits = 8 >> (x.element - UINT8)
+    for i in range(0 if x.scale_step == 4 else used):
+        ints(scales)[i] = ints(x.scales + i * x.scale_step)[0]
+    block = Block(x.codes, x.step, x.dim, bits, x.scales if x.scale_step == 4 else scales, ahead, x.step)
+    if bits == 8 and x.dim % PADDED == 0:  # or the last load would reach past the vector
+        return block
+    widen(room, used, block)
+    return Block(room, x.dim, x.dim, bits, block.scales, ahead, x.step)
 
 
 @inner
@@ -160,10 +206,12 @@ def _attend_tile(
         for i in range(used):
             if longs(records)[i] >= 0:
                 longs(records)[i] = index_of(call.v, head // layer.heads, head % layer.heads, longs(held)[i] - first)
+    for i in range(used if values.dim % PADDED else 0):  # what the stack held might be subnormal, and so slow
+        save(value_tile + 4 * (i * width + values.dim // PADDED * PADDED + LANES), splat(0.0))
     decode(values, records, used, value_tile, width)
     for index in range((count * call.group + 3) // 4):
         quad = _quad(call, job, index)
-        make_logits(keys, tile, used, quad, 4 * width, logits)
+        make_logits(quad, 4 * width, logits, used, tile, keys.dim)
         x = floats(logits)
         if call.softcap:
             for i in range(4 * used):
@@ -175,7 +223,7 @@ def _attend_tile(
                     key = longs(held)[i]
                     if not 0 <= key <= query or (layer.window and query - key >= layer.window and key >= layer.pinned):
                         x[4 * i + lane] = -np.inf
-        accumulate(values, value_tile, used, quad, 4 * width, logits)
+        accumulate(quad, 4 * width, logits, used, value_tile, values.dim)
 
 
 @inner
@@ -190,19 +238,16 @@ def merge_head(layer: Layer, call: Call, head: int) -> None:
         out = floats(call.out + 4 * target * dim)
         jobs = range(head, call.heads * call.splits if token < count else 0, call.heads)
         sink = floats(call.sink_logits)[query_head] * LOG2E if call.sink_logits else -np.inf
-        row_max = max(sink, -1e38)
+        row_max, fields = max(sink, -1e38), ROWS * width + lane
         for job in jobs:
-            row_max = max(row_max, floats(_quad(call, job, query // 4))[8 * width + ROW_MAX // 4 + lane])
+            row_max = max(row_max, floats(_quad(call, job, query // 4))[fields + ROW_MAX // 4])
         row_sum = math.exp((sink - row_max) / LOG2E)
         for i in range(dim):
             out[i] = 0
         for job in jobs:
             partial = floats(_quad(call, job, query // 4))
-            weight, sums = (
-                f32(math.exp((partial[8 * width + ROW_MAX // 4 + lane] - row_max) / LOG2E)),
-                8 * width + ROW_SUM // 4,
-            )
-            row_sum += weight * (partial[sums + lane] + partial[sums + 4 + lane])
+            weight = f32(math.exp((partial[fields + ROW_MAX // 4] - row_max) / LOG2E))
+            row_sum += weight * partial[fields + ROW_SUM // 4]
             for i in range(dim):
                 out[i] += weight * partial[lane * width + i]
         for i in range(dim):

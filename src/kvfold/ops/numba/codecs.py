@@ -8,7 +8,7 @@ from numpy import float32 as f32
 from ..state import GAIN, INSETS, MAX_DIM, MEAN, SIGN
 from . import simd
 from .memory import E4M3, FP16, FP32, INT8, UINT4, UINT8, Layer, Vectors, indexed
-from .simd import bytes_, floats, fma, from_bits, inner, ints, save, splat, stack, to_bits
+from .simd import LANES, bytes_, floats, fma, from_bits, inner, ints, save, splat, stack, to_bits
 
 TINY = f32(2.0**-126)
 WIDEST = MAX_DIM
@@ -23,14 +23,14 @@ def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
     for i in range(count):
         index, row = simd.longs(indices)[i], out + 4 * width * i
         if index < 0:
-            for at in range(0, end, 32):
+            for at in range(0, end, 4 * LANES):
                 save(row + at, splat(0.0))
             continue
         source = x.codes + index * x.step
         simd.prefetch(source + AHEAD)
         simd.prefetch(source + AHEAD + 64)
-        if x.dim % 8:  # the last eight would reach past the vector
-            for at in range(0, end, 32):
+        if x.dim % LANES:  # the last load would reach past the vector
+            for at in range(0, end, 4 * LANES):
                 save(spare + at, splat(0.0))
             simd.copy(spare, source, x.size)
             source = spare
@@ -38,28 +38,28 @@ def decode(x: Vectors, indices: int, count: int, out: int, width: int) -> None:
             pair = ints(x.scales + index * x.scale_step)[0]
             scale, offset = splat(from_bits(pair << 16)), splat(from_bits(pair & -0x10000))
             if x.element == UINT8:
-                for at in range(0, x.dim, 8):
+                for at in range(0, x.dim, LANES):
                     save(row + 4 * at, fma(simd.load_uint8(source + at), scale, offset))
             elif x.element == UINT4:
-                for at in range(0, (x.dim + 1) // 2, 4):
+                for at in range(0, (x.dim + 1) // 2, LANES // 2):
                     save(row + 8 * at, fma(simd.load_uint4(source + at), scale, offset))
             else:
-                for at in range(0, (x.dim + 3) // 4, 2):
+                for at in range(0, (x.dim + 3) // 4, LANES // 4):
                     save(row + 16 * at, fma(simd.load_uint2(source + at), scale, offset))
         elif x.element == INT8:
             scale = splat(floats(x.scales + index * x.scale_step)[0])
             zero = splat(np.int8(bytes_(x.zeros + index * x.zero_step)[0]))
-            for at in range(0, x.dim, 8):
+            for at in range(0, x.dim, LANES):
                 save(row + 4 * at, simd.multiply(simd.subtract(simd.load_int8(source + at), zero), scale))
         elif x.element == E4M3:
             scale = splat(floats(x.scales + index * x.scale_step)[0])
-            for at in range(0, x.dim, 8):
+            for at in range(0, x.dim, LANES):
                 save(row + 4 * at, simd.multiply(simd.load_fp8(source + at), scale))
         elif x.element == FP32:
-            for at in range(0, end, 32):
+            for at in range(0, end, 4 * LANES):
                 save(row + at, simd.load(source + at))
         else:
-            for at in range(0, 2 * x.dim, 16):
+            for at in range(0, 2 * x.dim, 2 * LANES):
                 save(row + 2 * at, simd.load_fp16(source + at) if x.element == FP16 else simd.load_bf16(source + at))
 
 

@@ -7,7 +7,7 @@ from .. import reference
 from ..reference.store import settle_stats
 from ..state import EXACT, Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import launching
-from .attend import Call, quad_floats
+from .attend import PADDED, Call, quad_floats
 from .launching import launch, threads_for
 from .memory import Layer, address, describe_layer, describe_tokens
 
@@ -23,7 +23,7 @@ def step(
     spec, (outer, query_heads, columns, _), tokens = storage.spec, q.shape, chunk.tokens
     heads, group = len(sequences.lengths) * spec.heads, query_heads // spec.heads
     layer = describe_layer(storage, sequences, bounds.limit)
-    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, spec.v.dim) // 16) * 16
+    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, spec.v.dim) // PADDED) * PADDED
     threads = threads_for(int(heads * min(bounds.longest, layer.capacity) * quads * 2 * width * ATTENDING))
     # Each thread takes a run of the jobs, so uneven heads give every thread a range of every head.
     splits = threads if not sequences.even_heads else 1 if heads % threads == 0 else -(-4 * threads // heads)

@@ -1,0 +1,50 @@
+"""A block of tokens for a quad of queries: the inner loops, put together as the target allows."""
+
+from . import products, softmax, vnni
+from .emitter import F32, I8, Emitter, Value
+from .products import Block
+
+
+def prepare_queries(e: Emitter, quad: Value, row: Value, dim: Value) -> None:
+    """Once, before `attend_codes`."""
+    if e.has_vnni:
+        vnni.split_queries(e, quad, row, dim)
+
+
+def attend_codes(e: Emitter, quad: Value, row: Value, used: Value, keys: Block, values: Block) -> None:
+    """A multiple of four tokens, up to BLOCK, that every query sees. Each code has a byte."""
+    logits = e.stack(16 * vnni.BLOCK)
+    state = e, quad, row, logits, used
+    if e.has_vnni:
+        vnni.multiply_keys(*state, keys)
+    else:
+        products.multiply_keys(*state, keys, I8)
+    softmax.scale_logits(*state, keys.scales)
+    softmax.weigh(*state)
+    softmax.scale_weights(*state, values.scales)
+    if e.has_vnni:
+        vnni.add_values(*state, values)
+    else:
+        products.add_values(*state, values, I8)
+
+
+def make_logits(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, tile: Value, dim: Value) -> None:
+    """For a multiple of four decoded keys, which lie a `row` apart."""
+    products.multiply_keys(e, quad, row, logits, used, _decoded(tile, row, dim), F32)
+    softmax.shift_logits(e, quad, row, logits, used)
+
+
+def accumulate(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, tile: Value, dim: Value) -> None:
+    """Likewise for their values, once the caller has masked the logits."""
+    softmax.weigh(e, quad, row, logits, used)
+    products.add_values(e, quad, row, logits, used, _decoded(tile, row, dim), F32)
+
+
+def widen(e: Emitter, out: Value, used: Value, codes: Block) -> None:
+    for bits in (8, 4, 2):
+        with e.builder.if_then(e.builder.icmp_signed("==", codes.bits.raw, codes.bits.like(bits).raw)):
+            products.widen(e, out, used, codes, bits)
+
+
+def _decoded(tile: Value, row: Value, dim: Value) -> Block:
+    return Block(tile, row, dim, dim.like(32), None, tile, row)
