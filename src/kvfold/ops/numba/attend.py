@@ -12,7 +12,7 @@ from . import blocks
 from .codecs import WIDEST, apply_stats, decode, decode_one, rotate, stats_row
 from .memory import UINT8, Layer, Tokens, Vectors, index_of, indexed, packed_from, position_in, read_lengths
 from .products import Block
-from .simd import INT, LANES, floats, inner, ints, longs, operation, save, splat, stack
+from .simd import INT, LANES, floats, inner, ints, longs, operation, prefetch, save, splat, stack
 from .softmax import FIELDS, QUERIES, QUERY_SUM, ROW_MAX, ROW_SUM, ROWS, SHIFT
 from .target import TARGET
 from .vnni import BLOCK
@@ -24,7 +24,8 @@ TILE_FLOATS, TILE_LONGS, TILE_LOGITS = TILE * WIDEST, 2 * TILE, 4 * TILE
 PADDED = 2 * LANES
 BLOCK_FLOATS = BLOCK * WIDEST // 4
 # With more queries, decoding once costs less than converting codes to floats for each four.
-MOST_QUERIES = 2**31 if TARGET.has_vnni else 8
+HAS_VNNI = TARGET.has_vnni
+MOST_QUERIES = 2**31 if HAS_VNNI else 8
 LOG2E = 1 / math.log(2)
 
 _BLOCK = types.NamedUniTuple(INT, len(Block._fields), Block)
@@ -173,6 +174,9 @@ def _attend_run(layer: Layer, call: Call, job: int, count: int, start: int, stop
         end = min(start - start % size + size, stop)
         slot = min(end, stop - 1)  # past the run, there may be no page
         next_k, next_v = packed_from(layer, layer.k, head, slot), packed_from(layer, layer.v, head, slot)
+        for at in range(0, 4 * size, 64):
+            prefetch(next_k.scales + at)
+            prefetch(next_v.scales + at)
         keys = _block(k, end - start, next_k.codes, key_room, key_scales)
         values = _block(v, end - start, next_v.codes, value_room, value_scales)
         for quad in range((count * call.group + 3) // 4):
@@ -188,7 +192,7 @@ def _block(x: Vectors, used: int, ahead: int, room: int, scales: int) -> Block:
     for i in range(0 if x.scale_step == 4 else used):
         ints(scales)[i] = ints(x.scales + i * x.scale_step)[0]
     block = Block(x.codes, x.step, x.dim, bits, x.scales if x.scale_step == 4 else scales, ahead, x.step)
-    if bits == 8 and x.dim % PADDED == 0:  # or the last load would reach past the vector
+    if HAS_VNNI and bits == 8 and x.dim % PADDED == 0:  # with another size, the last load would pass the end
         return block
     widen(room, used, block)
     return Block(room, x.dim, x.dim, bits, block.scales, ahead, x.step)

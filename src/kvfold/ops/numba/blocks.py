@@ -19,9 +19,9 @@ def attend_codes(e: Emitter, quad: Value, row: Value, used: Value, keys: Block, 
         vnni.multiply_keys(*state, keys)
     else:
         products.multiply_keys(*state, keys, I8)
-    softmax.scale_logits(*state, keys.scales, _middle(e, keys))
+    softmax.scale_logits(*state, keys.scales, keys.bits)
     softmax.weigh(*state)
-    softmax.scale_weights(*state, values.scales, _middle(e, values))
+    softmax.scale_weights(*state, values.scales, values.bits)
     if e.has_vnni:
         vnni.add_values(*state, values)
     else:
@@ -44,11 +44,6 @@ def widen(e: Emitter, out: Value, used: Value, codes: Block) -> None:
     for bits in (8, 4, 2):
         with e.builder.if_then(e.builder.icmp_signed("==", codes.bits.raw, codes.bits.like(bits).raw)):
             products.widen(e, out, used, codes, bits)
-
-
-def _middle(e: Emitter, codes: Block) -> Value:
-    """What the products take from each code. In fp32 that would cost an instruction for each vector."""
-    return vnni.middle_code(e, codes.bits).to_float() if e.has_vnni else e.full(0.0)
 
 
 def _decoded(tile: Value, row: Value, dim: Value) -> Block:

@@ -118,6 +118,11 @@ class Emitter:
     def full(self, x: float, element: Any = F32) -> Value:
         return Value(self.builder, ir.Constant(ir.VectorType(element, self.lanes), [x] * self.lanes))
 
+    def opaque(self, numbers: list[int]) -> Value:
+        """A vector of these bytes, which the optimizer cannot see through."""
+        kind = ir.VectorType(I8, len(numbers))
+        return Value(self.builder, self.builder.asm(ir.FunctionType(kind, [kind]), "", "=v,0", [kind(numbers)], False))
+
     def load(self, address: Value, element: Any = F32, lanes: int = 0) -> Value:
         kind = ir.VectorType(element, lanes or self.lanes)
         pointer = self.builder.inttoptr(address.raw, kind.as_pointer())
@@ -141,7 +146,7 @@ class Emitter:
         """Only a hint, so any address will do."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(hint, [self.builder.inttoptr(address.raw, cgutils.voidptr_t), I32(0), I32(2), I32(1)])
+        self.builder.call(hint, [self.builder.inttoptr(address.raw, cgutils.voidptr_t), I32(0), I32(3), I32(1)])
 
     def loop(self, start: Value | int, stop: Value, step: int, carried: list[Value] | None = None) -> Iterator[Value]:
         """`for i in range(start, stop, step)`. The body replaces items of `carried`, which ends as their last values."""

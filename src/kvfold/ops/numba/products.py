@@ -1,4 +1,4 @@
-"""A quad's products with keys and with values, in fp32. Tokens are `step` bytes apart, and are floats or 8-bit codes.
+"""A quad's products with keys and with values, in fp32. Tokens are `step` bytes apart, and are floats or signed bytes.
 
 A loop over codes also prefetches the block at `ahead`, a little in each turn, so that memory is never idle. That
 block's tokens have `size` bytes and are `stride` apart.
@@ -76,13 +76,14 @@ def share_ahead(block: Block, channel: Value, tokens: int) -> Value:
 
 
 def widen(e: Emitter, out: Value, used: Value, codes: Block, bits: int) -> None:
-    """Give each code a byte, in rows of `dim`, which is a multiple of 16."""
-    whole = codes.dim & -(4 * e.lanes)
+    """Give each code a byte, in rows of `dim`, which is a multiple of 16. For fp32, the bytes are signed."""
+    most = 8 * e.lanes
+    whole = codes.dim & -most
     for i in e.loop(0, used, 1):
         source, target = codes.at + i * codes.step, out + i * codes.dim
-        for start, stop, count in ((0, whole, 4 * e.lanes), (whole, codes.dim, 16)):
+        for start, stop, count in ((0, whole, most), (whole, codes.dim, 16)):
             for channel in e.loop(start, stop, count):
-                x = e.load(source + (channel * bits >> 3), I8, count * bits // 8)
+                x = e.load(source + channel // (8 // bits), I8, count * bits // 8)
                 if bits == 4:
                     x = x.convert("zext", I16)
                     x = (x | x << 4) & 0x0F0F
@@ -90,9 +91,9 @@ def widen(e: Emitter, out: Value, used: Value, codes: Block, bits: int) -> None:
                     x = x.convert("zext", I32)
                     x = x | x << 12
                     x = (x | x << 6) & 0x03030303
-                e.store(target + channel, x)
+                e.store(target + channel, x if e.has_vnni else x.view(I8) + -(2 ** (bits - 1)))
 
 
 def _read(e: Emitter, address: Value, element: Any) -> Value:
     x = e.load(address, element)
-    return x if element is F32 else x.convert("zext", I32).to_float()
+    return x if element is F32 else x.convert("sext", I32).to_float()

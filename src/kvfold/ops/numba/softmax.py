@@ -14,11 +14,11 @@ ROW_MAX, ROW_SUM, SHIFT, QUERY_SUM, QUERY_SCALE, DECAY, BIAS = range(0, 112, 16)
 FIELDS = 128
 
 
-def scale_logits(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, scales: Value, middle: Value) -> None:
-    """From products with codes less `middle` to those with keys. `scales` has each token's bf16 scale and offset."""
+def scale_logits(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, scales: Value, bits: Value) -> None:
+    """From products with codes to products with keys. `scales` has each token's bf16 scale and offset."""
     shift, query_sum = (e.broadcast(quad + row * ROWS + field, 4) for field in (SHIFT, QUERY_SUM))
     for i in e.loop(0, used, e.lanes // 4):
-        scale, offset = _scale_and_offset(e, scales + i * 4, middle)
+        scale, offset = _scale_and_offset(e, scales + i * 4, middle_code(e, bits).to_float())
         e.store(logits + i * 16, e.load(logits + i * 16).fma(scale, offset.fma(query_sum, shift)))
 
 
@@ -45,14 +45,22 @@ def weigh(e: Emitter, quad: Value, row: Value, logits: Value, used: Value) -> No
     e.store(fields + BIAS, decay.like(0.0))
 
 
-def scale_weights(e: Emitter, quad: Value, row: Value, weights: Value, used: Value, scales: Value, middle: Value) -> None:
-    """From weights of values to weights of their codes less `middle`. The offsets go to BIAS."""
+def scale_weights(e: Emitter, quad: Value, row: Value, weights: Value, used: Value, scales: Value, bits: Value) -> None:
+    """From weights of values to weights of their codes. The offsets go to BIAS."""
     bias = [e.full(0.0)]
     for i in e.loop(0, used, e.lanes // 4, bias):
-        weight, (scale, offset) = e.load(weights + i * 16), _scale_and_offset(e, scales + i * 4, middle)
+        weight, (scale, offset) = (
+            e.load(weights + i * 16),
+            _scale_and_offset(e, scales + i * 4, middle_code(e, bits).to_float()),
+        )
         e.store(weights + i * 16, weight * scale)
         bias[0] = weight.fma(offset, bias[0])
     e.store(quad + row * ROWS + BIAS, bias[0].fold(Value.__add__, 4))
+
+
+def middle_code(e: Emitter, bits: Value) -> Value:
+    """Products are taken with codes less this one, so that no large terms are left to cancel in fp32."""
+    return (bits.like(1) << bits - 1).convert("trunc", I32).view(I32).repeat(e.lanes)
 
 
 def largest(e: Emitter, numbers: Value, used: Value, least: Value) -> Value:

@@ -7,7 +7,7 @@ from numba.core.registry import cpu_target
 
 class Target(NamedTuple):
     lanes: int  # floats in a vector
-    has_vnni: bool  # whether one instruction adds four products of bytes to each lane
+    has_vnni: bool  # AVX-512's dot products of bytes
 
 
 def target_of(features: str) -> Target:
@@ -15,7 +15,7 @@ def target_of(features: str) -> Target:
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if {"avx512f", "avx512bw"} <= present:
         return Target(16, "avx512vnni" in present)
-    return Target(8, "avxvnni" in present)
+    return Target(8, False)  # with 16 registers, the integer loops are no faster than fp32
 
 
 # Numba's own list follows NUMBA_CPU_NAME and NUMBA_CPU_FEATURES, and is part of the key of its disk cache.

@@ -2,12 +2,12 @@
 
 Queries and weights are rounded to 24 bits, as many as an fp32 has, and split into three signed bytes, their digits.
 Each digit has its own int32 sums, which are exact. That takes three instructions where fp32 takes four and a conversion.
-Sums start from minus their product with the middle code, so that no large terms are left to cancel in fp32.
+Codes must be unsigned here, so the sums start from minus their product with the middle code.
 """
 
 from .emitter import I8, I32, Emitter, Value, join, sum_fours
 from .products import Block, add_to_row, prefetch_tokens, share_ahead
-from .softmax import DIGITS, QUERIES, QUERY_SCALE, ROWS, largest
+from .softmax import DIGITS, QUERIES, QUERY_SCALE, ROWS, largest, middle_code
 
 # The most tokens in a block. Up to 256, their sums would fit an int32.
 BLOCK = 64
@@ -15,72 +15,72 @@ BLOCK = 64
 _TOP = float(0x7F7F00)
 # With a smaller maximum, the scale would be subnormal.
 _LEAST = 2.0**-103
+_TRANSPOSED = [lane % 4 * 4 + lane // 4 for lane in range(16)]
 
 
 def split_queries(e: Emitter, quad: Value, row: Value, dim: Value) -> None:
     """The digits lie as [dim / 16, 3 digits, 4 queries, 16 channels]."""
     for query in e.loop(0, dim.like(4), 1):
         source = quad + row * (query + QUERIES)
-        found = [e.full(_LEAST).repeat(16)]
+        found = [e.full(_LEAST)]
         for channel in e.loop(0, dim, 16, found):
-            found[0] = e.load(source + channel * 4, lanes=16).call("llvm.fabs.v16f32").at_least(found[0])
+            found[0] = e.load(source + channel * 4).call("llvm.fabs.v16f32").at_least(found[0])
         scale = found[0].fold(Value.at_least, 1) / _TOP
         for channel in e.loop(0, dim, 16):
-            digits = _digits(e.load(source + channel * 4, lanes=16) / scale.repeat(16))
+            digits = _digits(e.load(source + channel * 4) / scale.repeat(16))
             for digit in range(3):
                 target = quad + row * DIGITS + channel * 12 + query * 16 + 64 * digit
                 e.store(target, digits.pick(range(digit, 64, 4)))
         e.store(quad + row * ROWS + QUERY_SCALE + query * 4, scale)
 
 
-def middle_code(e: Emitter, bits: Value) -> Value:
-    return (bits.like(1) << bits - 1).convert("trunc", I32).view(I32).repeat(e.lanes)
-
-
 def multiply_keys(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, keys: Block) -> None:
     """Each 128 bits of a vector are one query's, and all get the same 16 channels of a key."""
     scale = e.load(quad + row * ROWS + QUERY_SCALE, lanes=4).repeat(16)
-    starts = _starts(e, quad + row * DIGITS, keys.dim * 12, 192, keys.bits)
+    starts = _starts(e, quad + row * DIGITS, keys.dim * 12, 3, keys.bits)
     for i in e.loop(0, used, 4):
         prefetch_tokens(e, keys, i, 4)
-        by_query = []
-        for first in range(0, 64, 4 * e.lanes):
-            sums = [e.load(starts + (64 * digit + first), I32) for digit in range(3)] * 4
-            for channel in e.loop(0, keys.dim, 16, sums):
-                at = quad + row * DIGITS + channel * 12 + first
-                digits = [e.load(at + 64 * digit, I32) for digit in range(3)]
-                for token in range(4):
-                    codes = e.broadcast(keys.at + (i + token) * keys.step + channel, 4, I32)
-                    for digit in range(3):
-                        sums[3 * token + digit] = _dot(sums[3 * token + digit], codes, digits[digit])
-            by_query.append(sum_fours([_number(*sums[3 * token : 3 * token + 3]) for token in range(4)]))
-        e.store(logits + i * 16, join(by_query).pick(lane % 4 * 4 + lane // 4 for lane in range(16)) * scale)
+        sums = starts * 4
+        for channel in e.loop(0, keys.dim, 16, sums):
+            digits = [e.load(quad + row * DIGITS + channel * 12 + 64 * digit, I32) for digit in range(3)]
+            for token in range(4):
+                codes = e.broadcast(keys.at + (i + token) * keys.step + channel, 4, I32)
+                for digit in range(3):
+                    sums[3 * token + digit] = _dot(sums[3 * token + digit], codes, digits[digit])
+        by_query = sum_fours([_number(*sums[3 * token : 3 * token + 3]) for token in range(4)])
+        e.store(logits + i * 16, by_query.pick(_TRANSPOSED) * scale)
 
 
 def add_values(e: Emitter, quad: Value, row: Value, weights: Value, used: Value, values: Block) -> None:
     """Each lane is a channel, and holds its codes of four tokens. Channels past `dim` land in the rows' padding."""
     scale = _split_weights(e, weights, used)
-    starts = _starts(e, weights, used * 16, 64, values.bits)
-    vectors = e.lanes // 8  # AVX-512 has the registers for 24 sums
-    count = vectors * e.lanes
-    for channel in e.loop(0, values.dim, count):
-        sums = [e.broadcast(starts + 4 * index, 1, I32) for index in range(12)] * vectors
-        ahead = [share_ahead(values, channel + 16 * line, 4) for line in range(vectors)]
+    starts = e.stack(64)
+    e.store(starts, *_starts(e, weights, used * 16, 1, values.bits))
+    order = e.opaque(_TRANSPOSED * 4)
+    for channel in e.loop(0, values.dim, 32):
+        sums = [e.broadcast(starts + 4 * index, 1, I32) for index in range(12)] * 2
+        ahead = [share_ahead(values, channel + first, 4) for first in (0, 16)]
         for i in e.loop(0, used, 4, sums):
             for line in ahead:
                 e.prefetch(line + i * values.stride)
-            rows = join([e.load(values.at + (i + token) * values.step + channel, I8, count) for token in range(4)])
+            rows = join([e.load(values.at + (i + token) * values.step + channel, I32, 8) for token in range(4)])
             codes = [
-                rows.pick(byte % 4 * count + byte // 4 + first for byte in range(4 * e.lanes)).view(I32)
-                for first in range(0, count, e.lanes)
+                _interleave(rows.pick(lane % 4 * 8 + lane // 4 + first for lane in range(16)), order)
+                for first in (0, 4)
             ]
             for index in range(12):
                 digit = e.broadcast(weights + i * 16 + 4 * index, 1, I32)
-                for n in range(vectors):
-                    sums[12 * n + index] = _dot(sums[12 * n + index], codes[n], digit)
-        for index in range(4 * vectors):
-            total = _number(*sums[3 * index : 3 * index + 3]) * scale.pick([index % 4] * e.lanes)
-            add_to_row(e, quad, row, index % 4, channel + index // 4 * e.lanes, total)
+                for half in range(2):
+                    sums[12 * half + index] = _dot(sums[12 * half + index], codes[half], digit)
+        for index in range(8):
+            total = _number(*sums[3 * index : 3 * index + 3]) * scale.pick([index % 4] * 16)
+            add_to_row(e, quad, row, index % 4, channel + index // 4 * 16, total)
+
+
+def _interleave(x: Value, order: Value) -> Value:
+    """In each 128 bits, four tokens of four channels become four channels of four tokens."""
+    # Given a plain shuffle, LLVM merges it with the one before, into twice the instructions on a CPU without VBMI.
+    return x.view(I8).call("llvm.x86.avx512.pshuf.b.512", order).view(I32)
 
 
 def _split_weights(e: Emitter, weights: Value, used: Value) -> Value:
@@ -89,19 +89,16 @@ def _split_weights(e: Emitter, weights: Value, used: Value) -> Value:
     inverse = (scale.like(1.0) / scale).repeat(16)
     order = [16 * token + 4 * query + digit for query in range(4) for digit in range(3) for token in range(4)]
     for i in e.loop(0, used, 4):
-        e.store(weights + i * 16, _digits(e.load(weights + i * 16, lanes=16) * inverse).pick(order + order[:16]))
+        e.store(weights + i * 16, _digits(e.load(weights + i * 16) * inverse).pick(order + order[:16]))
     return scale
 
 
-def _starts(e: Emitter, digits: Value, size: Value, step: int, bits: Value) -> Value:
-    """The address of `step` bytes of sums: minus the middle code's products with `size` bytes of digits."""
-    starts, middle, offsets = e.stack(step), middle_code(e, bits) * 0x01010101, range(0, step, 4 * e.lanes)
-    sums = [e.full(0, I32) for _ in offsets]
-    for at in e.loop(0, size, step, sums):
-        sums[:] = [_dot(x, middle, e.load(digits + at + offset, I32)) for x, offset in zip(sums, offsets, strict=True)]
-    for x, offset in zip(sums, offsets, strict=True):
-        e.store(starts + offset, x * -1)
-    return starts
+def _starts(e: Emitter, digits: Value, size: Value, vectors: int, bits: Value) -> list[Value]:
+    """Minus the middle code's products with `size` bytes of digits, as sums for each of a few `vectors` in turn."""
+    middle, sums = middle_code(e, bits) * 0x01010101, [e.full(0, I32)] * vectors
+    for at in e.loop(0, size, 64 * vectors, sums):
+        sums[:] = [_dot(x, middle, e.load(digits + at + 64 * index, I32)) for index, x in enumerate(sums)]
+    return [x * -1 for x in sums]
 
 
 def _digits(x: Value) -> Value:
@@ -118,4 +115,4 @@ def _number(low: Value, middle: Value, high: Value) -> Value:
 
 
 def _dot(total: Value, codes: Value, digits: Value) -> Value:
-    return total.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", codes, digits)
+    return total.call("llvm.x86.avx512.vpdpbusd.512", codes, digits)
