@@ -10,28 +10,19 @@ from numpy import float32 as f32
 from ..state import GAIN, MEAN
 from . import blocks
 from .codecs import WIDEST, apply_stats, decode, decode_one, rotate, stats_row
-from .memory import UINT8, Layer, Tokens, Vectors, index_of, indexed, packed_from, position_in, read_lengths
-from .products import Block
-from .simd import INT, LANES, floats, inner, ints, longs, operation, prefetch, save, splat, stack
+from .memory import Layer, Tokens, Vectors, index_of, indexed, packed_from, position_in, read_lengths
+from .runs import PADDED, attend_run, has_plain_codes
+from .simd import INT, LANES, floats, inner, ints, longs, operation, save, splat, stack
 from .softmax import FIELDS, QUERIES, QUERY_SUM, ROW_MAX, ROW_SUM, ROWS, SHIFT
 from .target import TARGET
-from .vnni import BLOCK
 
 # At size 256 its decoded keys and values take half of an L1 cache, and it lies within any page.
 TILE = 16
 TILE_FLOATS, TILE_LONGS, TILE_LOGITS = TILE * WIDEST, 2 * TILE, 4 * TILE
-# Values are summed two vectors at a time, so rows are padded to this many floats.
-PADDED = 2 * LANES
-BLOCK_FLOATS = BLOCK * WIDEST // 4
 # With more queries, decoding once costs less than converting codes to floats for each four.
-HAS_VNNI = TARGET.has_vnni
-MOST_QUERIES = 2**31 if HAS_VNNI else 8
+MOST_QUERIES = 2**31 if TARGET.has_vnni else 8
 LOG2E = 1 / math.log(2)
 
-_BLOCK = types.NamedUniTuple(INT, len(Block._fields), Block)
-prepare_queries = operation(types.void(INT, INT, INT))(blocks.prepare_queries)
-widen = operation(types.void(INT, INT, _BLOCK))(blocks.widen)
-attend_codes = operation(types.void(INT, INT, INT, _BLOCK, _BLOCK))(blocks.attend_codes)
 make_logits, accumulate = map(operation(types.void(*[INT] * 6)), (blocks.make_logits, blocks.accumulate))
 
 
@@ -78,12 +69,10 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
 
     slots, end = layer.sinks + layer.recent, min(length, layer.capacity if layer.window else quantized_end)
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
-    in_place = _has_plain_codes(layer.k.packed) and _has_plain_codes(layer.v.packed)
+    in_place = has_plain_codes(layer.k.packed) and has_plain_codes(layer.v.packed)
     in_place &= count * call.group <= MOST_QUERIES and not call.softcap
     for source in range(3 if split == 0 else 1):
         _load_queries(layer, call, job, count, source)
-        for quad in range((count * call.group + 3) // 4 if source == 0 and in_place else 0):
-            prepare_queries(_quad(call, job, quad), 4 * call.width, layer.k.packed.dim)
         if source == 0:
             keys, values, begin, stop = layer.k.packed, layer.v.packed, split * size, min(split * size + size, end)
         elif source == 1:
@@ -97,15 +86,19 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
             used, is_plain = min(TILE, stop - start), source != 2 and count == 1
             if source == 0:
                 keys, values = packed_from(layer, layer.k, head, start), packed_from(layer, layer.v, head, start)
-            # Most tiles are a run of packed tokens that every query sees.
-            is_run = source == 0 and not layer.window and start >= layer.sinks and start + used <= first
+            # Most tiles are in a run of packed tokens that every query sees.
+            position = position_in(start, length, layer.pinned, layer.capacity) if source == 0 else -1
+            run = min(stop - start, min(first, quantized_end) - position)
+            is_run = position >= layer.sinks and run >= used
+            is_run &= not layer.window or (start >= layer.pinned and first + count - position <= layer.window)
             if is_run and in_place and used == TILE:
-                done = _attend_run(layer, call, job, count, start, min(stop, first))
+                done, quads = start + run // TILE * TILE, (count * call.group + 3) // 4
+                attend_run(layer, head, _quad(call, job, 0), quads, 4 * call.width, start, done)
                 continue
             if is_run:
                 is_plain = True
                 for i in range(used):
-                    longs(held)[i], longs(records)[i] = start + i, i
+                    longs(held)[i], longs(records)[i] = position + i, i
             for i in range(0 if is_run else used):
                 slot = start + i
                 if source == 0:
@@ -155,47 +148,6 @@ def _load_queries(layer: Layer, call: Call, job: int, count: int, source: int) -
                 for i in range(dim):
                     total += x[i]
         fields[SHIFT // 4], fields[QUERY_SUM // 4] = shift, total
-
-
-@inner
-def _has_plain_codes(x: Vectors) -> bool:
-    return x.element >= UINT8 and x.dim % 16 == 0
-
-
-@inner
-def _attend_run(layer: Layer, call: Call, job: int, count: int, start: int, stop: int) -> int:
-    """Whole tiles of codes that every query sees, a block at a time. Returns the slot at which it stopped."""
-    head, stop, page = job % call.heads, stop // TILE * TILE, 1 << layer.page_bits
-    key_room, value_room = stack(BLOCK_FLOATS), stack(BLOCK_FLOATS)
-    key_scales, value_scales = stack(BLOCK), stack(BLOCK)
-    size = min(BLOCK, page) if layer.table.at else BLOCK
-    k, v = packed_from(layer, layer.k, head, start), packed_from(layer, layer.v, head, start)
-    while start < stop:
-        end = min(start - start % size + size, stop)
-        slot = min(end, stop - 1)  # past the run, there may be no page
-        next_k, next_v = packed_from(layer, layer.k, head, slot), packed_from(layer, layer.v, head, slot)
-        for at in range(0, 4 * size, 64):
-            prefetch(next_k.scales + at)
-            prefetch(next_v.scales + at)
-        keys = _block(k, end - start, next_k.codes, key_room, key_scales)
-        values = _block(v, end - start, next_v.codes, value_room, value_scales)
-        for quad in range((count * call.group + 3) // 4):
-            attend_codes(_quad(call, job, quad), 4 * call.width, end - start, keys, values)
-        start, k, v = end, next_k, next_v
-    return stop
-
-
-@inner
-def _block(x: Vectors, used: int, ahead: int, room: int, scales: int) -> Block:
-    """With a byte for each code and dense scales, copied to the stack if they are not stored so."""
-    bits = 8 >> (x.element - UINT8)
-    for i in range(0 if x.scale_step == 4 else used):
-        ints(scales)[i] = ints(x.scales + i * x.scale_step)[0]
-    block = Block(x.codes, x.step, x.dim, bits, x.scales if x.scale_step == 4 else scales, ahead, x.step)
-    if HAS_VNNI and bits == 8 and x.dim % PADDED == 0:  # with another size, the last load would pass the end
-        return block
-    widen(room, used, block)
-    return Block(room, x.dim, x.dim, bits, block.scales, ahead, x.step)
 
 
 @inner

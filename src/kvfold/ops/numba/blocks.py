@@ -4,26 +4,32 @@ from . import products, softmax, vnni
 from .emitter import F32, I8, Emitter, Value
 from .products import Block
 
+# The most tokens in a block, over which the softmax's fixed costs are spread. It is the default size of a page.
+BLOCK = 64
 
-def prepare_queries(e: Emitter, quad: Value, row: Value, dim: Value) -> None:
+
+def prepare_queries(e: Emitter, quad: Value, row: Value, dim: Value, per_byte: Value) -> None:
     """Once, before `attend_codes`."""
     if e.has_vnni:
-        vnni.split_queries(e, quad, row, dim)
+        for count in e.cases(per_byte, (1, 2)):
+            vnni.split_queries(e, quad, row, dim, count)
 
 
 def attend_codes(e: Emitter, quad: Value, row: Value, used: Value, keys: Block, values: Block) -> None:
-    """A multiple of four tokens, up to BLOCK, that every query sees. Each code has a byte."""
-    logits = e.stack(16 * vnni.BLOCK)
+    """A multiple of four tokens, up to BLOCK, that every query sees. Without VNNI, they come from `widen`."""
+    logits = e.stack(16 * BLOCK)
     state = e, quad, row, logits, used
     if e.has_vnni:
-        vnni.multiply_keys(*state, keys)
+        for count in e.cases(keys.per_byte, (1, 2)):
+            vnni.multiply_keys(*state, keys, count)
     else:
         products.multiply_keys(*state, keys, I8)
     softmax.scale_logits(*state, keys.scales, keys.bits)
     softmax.weigh(*state)
     softmax.scale_weights(*state, values.scales, values.bits)
     if e.has_vnni:
-        vnni.add_values(*state, values)
+        for count in e.cases(values.per_byte, (1, 2)):
+            vnni.add_values(*state, values, count)
     else:
         products.add_values(*state, values, I8)
 
@@ -41,10 +47,9 @@ def accumulate(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, 
 
 
 def widen(e: Emitter, out: Value, used: Value, codes: Block) -> None:
-    for bits in (8, 4, 2):
-        with e.builder.if_then(e.builder.icmp_signed("==", codes.bits.raw, codes.bits.like(bits).raw)):
-            products.widen(e, out, used, codes, bits)
+    for bits in e.cases(codes.bits, (8, 4, 2)):
+        products.widen(e, out, used, codes, bits)
 
 
 def _decoded(tile: Value, row: Value, dim: Value) -> Block:
-    return Block(tile, row, dim, dim.like(32), None, tile, row)
+    return Block(tile, row, dim, None, None, None, None, None)

@@ -149,7 +149,7 @@ class Emitter:
         self.builder.call(hint, [self.builder.inttoptr(address.raw, cgutils.voidptr_t), I32(0), I32(3), I32(1)])
 
     def loop(self, start: Value | int, stop: Value, step: int, carried: list[Value] | None = None) -> Iterator[Value]:
-        """`for i in range(start, stop, step)`. The body replaces items of `carried`, which ends as their last values."""
+        """`for i in range(start, stop, step)`. The body replaces items of `carried`, which keeps the last ones."""
         builder, carried = self.builder, carried or []
         before, (test, body, after) = builder.block, (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
@@ -166,6 +166,12 @@ class Emitter:
         builder.branch(test).set_metadata("llvm.loop", self._as_written())
         builder.position_at_end(after)
         carried[:] = current
+
+    def cases(self, x: Value, numbers: Iterable[int]) -> Iterator[int]:
+        """The body is compiled for each of the numbers, and runs for the one that `x` is."""
+        for number in numbers:
+            with self.builder.if_then(self.builder.icmp_signed("==", x.raw, x.like(number).raw)):
+                yield number
 
     def _as_written(self) -> Any:
         """LLVM would unroll and vectorize these loops further, which only lengthens the compilation."""

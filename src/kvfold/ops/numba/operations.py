@@ -7,9 +7,10 @@ from .. import reference
 from ..reference.store import settle_stats
 from ..state import EXACT, Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import launching
-from .attend import PADDED, Call, quad_floats
+from .attend import Call, quad_floats
 from .launching import launch, threads_for
 from .memory import Layer, address, describe_layer, describe_tokens
+from .runs import PADDED
 
 # Rough nanoseconds for one channel: attended by four queries, and packed or unpacked.
 ATTENDING, PACKING = 0.2, 10

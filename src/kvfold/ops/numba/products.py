@@ -1,7 +1,6 @@
 """A quad's products with keys and with values, in fp32. Tokens are `step` bytes apart, and are floats or signed bytes.
 
-A loop over codes also prefetches the block at `ahead`, a little in each turn, so that memory is never idle. That
-block's tokens have `size` bytes and are `stride` apart.
+A loop over codes also prefetches the next block, a little in each turn, so that memory is never idle.
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +16,10 @@ class Block(NamedTuple):
     step: Any
     dim: Any
     bits: Any  # of a code as it was stored
+    per_byte: Any  # codes in a byte at `at`
     scales: Any
-    ahead: Any
-    stride: Any
+    ahead: Any  # the next block, as it is stored
+    stride: Any  # and its step
 
 
 def multiply_keys(e: Emitter, quad: Value, row: Value, logits: Value, used: Value, keys: Block, element: Any) -> None:
@@ -42,10 +42,10 @@ def add_values(e: Emitter, quad: Value, row: Value, weights: Value, used: Value,
     """Two vectors of channels at a time. Those past `dim` are read too, and land in the rows' padding."""
     size = 4 if element is F32 else 1
     for channel in e.loop(0, values.dim, 2 * e.lanes):
-        sums, ahead = [e.full(0.0)] * 8, share_ahead(values, channel, 2)
+        sums = [e.full(0.0)] * 8
         for i in e.loop(0, used, 2, sums):
             if element is I8:
-                e.prefetch(ahead + i * values.stride)
+                e.prefetch(share_ahead(values, channel, 2) + i * values.stride)
             for token in (i, i + 1):
                 at = values.at + token * values.step + channel * size
                 pair = [_read(e, at + half * e.lanes * size, element) for half in range(2)]

@@ -51,6 +51,7 @@ def operation(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             1: lambda _, a: typed,
             2: lambda _, a, b: typed,
             3: lambda _, a, b, c: typed,
+            4: lambda _, a, b, c, d: typed,
             5: lambda _, a, b, c, d, e: typed,
             6: lambda _, a, b, c, d, e, f: typed,
         }
