@@ -224,6 +224,16 @@ def test_another_adapter_never_hits():
         ask(ids, 0, adapter_names=[name])
 
 
+def test_a_call_whose_adapter_changed_midway_is_not_stored():
+    def change(ids, scores):
+        model.base_model.disable_adapter_layers()
+        return scores
+
+    switch = kvfold.enable(model := adapted(), "exact", prefix_cache="1MB")
+    run(model.generate, prompt(9), new=3, logits_processor=[change])
+    assert switch.nbytes == 0
+
+
 def test_other_images_never_hit():
     ask, ids = Asker(llava()), text(3, text(4) * 0 + IMAGE, 6)
     first, second = torch.randn(2, 1, 3, 16, 16, device=DEVICE)
@@ -253,6 +263,18 @@ def test_keys_serve_only_texts_with_the_same_rotary_frequencies(make):
     assert switch.last.reused_tokens == 12
 
 
+def test_a_model_that_drops_the_prefix_computes_a_padded_batch_from_its_start():
+    ask, system = Asker(phi3()), text(10)
+    ask(text(system, 20), new=1)
+    ask(padded([text(system, 20), text(system, 14)]), 0, new=1)
+
+
+def test_padding_does_not_make_a_text_long():
+    ask = Asker(phi3())
+    answer = ask(padded([text(text(8) * 0, 15)]))
+    ask(text(answer[:, 8:], 2), 0, new=1)
+
+
 def test_what_the_ids_do_not_tell_is_not_stored():
     ask, ids = Asker(tiny()), text(20)
     ask(ids, 0)
@@ -260,7 +282,7 @@ def test_what_the_ids_do_not_tell_is_not_stored():
     ask({"inputs_embeds": ask.model.get_input_embeddings()(ids).detach() * 2}, 0)
     ask({"input_ids": text(ids[:, :5], ids[:, :1] * 0, ids[:, 5:])}, 0)
     ask(whole(ids) | {"attention_mask": (torch.arange(20, device=DEVICE) != 5).long()[None]}, 0)
-    ask({"input_ids": ids}, 19)
+    ask({"input_ids": ids}, 19, eos_token_id=torch.tensor([91, 92]))
 
 
 def test_a_hit_under_other_hooks_warns():
@@ -366,6 +388,15 @@ def test_a_compressed_document_serves_many_questions_at_once():
         run(ours, padded(questions), cache, new=1).logits[0], torch.cat(alone), atol=5e-3, rtol=0
     )
     assert cache.reused_tokens == 400
+
+
+def test_padded_rows_do_not_lose_a_cached_image():
+    model, document = llava(), text(3, text(4) * 0 + IMAGE, 6)
+    image, cache = torch.randn(1, 3, 16, 16, device=DEVICE), kvfold.for_model(model, "exact")
+    run(model.generate, whole(document) | {"pixel_values": image}, cache, new=1)
+    with pytest.raises(CacheError, match="Pass all of them"):
+        run(functools.partial(kvfold.generate, model), padded([text(document, 3), text(document, 5)]), cache)
+    assert cache.get_seq_length() == 13
 
 
 def test_many_rows_are_refused_where_they_cannot_fit():

@@ -43,6 +43,16 @@ def test_the_models_own_generate_uses_a_packed_cache(model, options):
     assert "generation_config" in inspect.signature(model.generate).parameters
 
 
+@pytest.mark.parametrize("is_the_models", [False, True])
+def test_a_generation_config_may_ask_for_chunks(model, is_the_models):
+    ids, config, sizes = prompt(12)["input_ids"], tf.GenerationConfig(max_new_tokens=1), []
+    (model.generation_config if is_the_models else config).prefill_chunk_size = 8
+    kvfold.enable(model, "exact", prefix_cache="1MB")
+    model.model.norm.register_forward_pre_hook(lambda module, args: sizes.append(args[0].shape[1]))
+    assert model.generate(ids, config).equal(model.generate(ids, generation_config=config))
+    assert model.generate(ids, config).shape == (1, 13) and sizes == [8, 4, 1, 1]
+
+
 def test_it_takes_the_arguments_of_for_model(model):
     with pytest.warns(UserWarning, match="facts"):
         switch = kvfold.enable(model, "int4", kvfold.Streaming(80), 200, backend="reference")
@@ -103,12 +113,31 @@ def test_calls_of_the_same_shape_reuse_their_memory_and_graph(model, options):
         assert seen[0][2] > 0 == seen[1][2] == seen[2][2] and switch.last.replays == 8
 
 
+def test_a_custom_decoding_loop_runs_without_kvfold(model):
+    def loop(model, input_ids, **arguments):
+        return model(input_ids, past_key_values=arguments.get("past_key_values")).logits[:, -1]
+
+    inputs = prompt(9) | {"custom_generate": loop, "max_new_tokens": 1}
+    wanted, switch = model.generate(**inputs), kvfold.enable(model, "exact", prefix_cache="1MB")
+    for _ in range(2):
+        torch.testing.assert_close(model.generate(**inputs), wanted)
+    assert switch.last is None
+
+
 def test_a_cache_that_someone_holds_is_never_written_again(model):
     switch, inputs = kvfold.enable(model, "exact"), prompt(9)
     held = run(model.generate, inputs).past_key_values
     keys = held.layers[0].keys.clone()
     run(model.generate, prompt(14))
     assert switch.last is not held and held.layers[0].keys.equal(keys)
+
+
+def test_converting_the_last_cache_changes_no_later_call(model):
+    switch = kvfold.enable(model, "exact")
+    model.generate(**prompt(9), max_new_tokens=1)
+    kvfold.convert(switch.last, "int4")
+    model.generate(**prompt(9), max_new_tokens=1)
+    assert switch.last.format.name == "exact"
 
 
 def test_a_short_call_does_not_keep_the_memory_of_a_long_one(model):
@@ -178,8 +207,8 @@ def test_training_with_checkpoints_runs_without_kvfold_and_says_so(model):
 def test_a_copy_is_independent(model, make):
     switch, inputs = kvfold.enable(model, "exact", prefix_cache="1MB"), prompt(20)
     wanted = run(model.generate, inputs)
-    twin = make(model)
-    assert run(twin.generate, inputs).past_key_values.reused_tokens == 0
+    own, twin = make((switch, model))
+    assert run(twin.generate, inputs).past_key_values is own.last and own.last.reused_tokens == 0
     assert switch.last is wanted.past_key_values
     model.lm_head.weight.data.zero_()
     kvfold.disable(model)
@@ -254,6 +283,14 @@ def test_someone_elses_wrapper_runs_once_and_stays(model, is_wrapped_first):
     assert type(run(model.generate, inputs).past_key_values) is tf.DynamicCache and len(calls) == 2
 
 
+def test_drafts_go_on_from_a_stored_prefix_under_a_wrapper(model):
+    inputs, model.generate = whole(prompt(6)["input_ids"].repeat(1, 2)), torch.no_grad()(model.generate)
+    wanted, switch = run(model.generate, inputs, new=3), kvfold.enable(model, "exact", prefix_cache="1MB")
+    for _ in range(2):
+        assert_same_run(run(model.generate, inputs, new=3, prompt_lookup_num_tokens=2), wanted)
+    assert switch.last.reused_tokens == 11
+
+
 def test_generate_may_be_routed_to_kvfolds(model):
     inputs, wanted = (inputs := prompt(9)), run(eager(model).generate, inputs)
     model.generate = functools.partial(kvfold.generate, model)
@@ -285,8 +322,10 @@ def test_a_deleted_model_is_freed_at_once():
     model.generate(**prompt(9), max_new_tokens=3)
     gc.disable()
     try:
-        weight = weakref.ref(model.lm_head.weight)
+        weight, generate = weakref.ref(model.lm_head.weight), model.generate
         del model
         assert weight() is None
     finally:
         gc.enable()
+    with pytest.raises(CacheError, match="Keep the model in a variable"):
+        generate(**prompt(9))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import CacheError
+from ..errors import CacheError, require_int
 from . import inputs, reuse
 
 
@@ -49,11 +49,16 @@ def uninstall(module: nn.Module) -> None:
 def _generation_config(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     """A cache that is passed outranks what a checkpoint's config says about caches."""
     config, arguments = override.__wrapped__(*args, **kwargs)
+    model: Any = override.model()
     if (cache := inputs.cache_in(kwargs)) is not None:
         if "cache_implementation" not in kwargs:
             config.cache_implementation = None
         if "use_cache" not in kwargs:
             config.use_cache = True
+        # Some versions of `generate()` feed cached tokens again when they chunk, so `kvfold.generate` does it instead.
+        if cache._call.is_running and config.prefill_chunk_size is not None and not model.config.is_encoder_decoder:
+            require_int("prefill_chunk_size", config.prefill_chunk_size, 1)
+            cache._call.chunk_size, config.prefill_chunk_size = config.prefill_chunk_size, None
         cache._call.config, cache._call.copies = config, max(config.num_beams or 1, config.num_return_sequences or 1)
     return config, arguments
 
@@ -82,8 +87,10 @@ def _decoder_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
 def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     """Phi-3 and its kin drop a cache when the text outgrows their first context, to have every key made again."""
     prepared = override.__wrapped__(*args, **kwargs)
-    if (cache := inputs.cache_in(kwargs)) is None or inputs.cache_in(prepared) is cache:
+    if (cache := inputs.cache_in(kwargs)) is None:
         return prepared
+    if inputs.cache_in(prepared) is cache:
+        return prepared if cache._call.trim is None else cache._call.trim(prepared, cache)
     name = next(name for name in inputs.CACHE_NAMES if kwargs.get(name) is not None)
     if cache.get_seq_length():
         ids, per_token = args[0] if args else kwargs["input_ids"], ("attention_mask", "position_ids")
@@ -94,6 +101,7 @@ def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
                 "generate() no longer has them all. reset() the cache, and pass the whole conversation."
             )
         kwargs[name].reset()
+        cache._call.shift = None  # no cached tokens are left for the padding to follow
         prepared = override.__wrapped__(*args, **kwargs | {"next_sequence_length": None})
     return {key: x for key, x in prepared.items() if key not in inputs.CACHE_NAMES} | {name: kwargs[name]}
 

@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ..errors import CacheError, require_int
 from ..io.sizes import parse_bytes
+from ..layer import KVLayer
 from ..policies import Policy
 from . import generation, inputs, latent, patching, steps
 from .arguments import CACHE
@@ -94,9 +95,13 @@ class Switch:
         self._is_reusable, self._is_on, self._lock = False, True, threading.Lock()
         _switches.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[Any, ...]:
         """A copy of the model starts with no cache, and an empty store."""
-        return type(self), (self._model(), self._settings, self._store and self._store.limit), {"_is_on": self._is_on}
+        return self._model(), self._settings, self._store and self._store.limit, self._is_on
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Switch.__init__(self, *state[:3])
+        self._is_on = state[3]
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +140,11 @@ class Switch:
 
     def _generate(self, previous: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
         model: Any = self._model()
+        if model is None:
+            raise CacheError(
+                "The model has been freed: after enable, its generate does not keep it alive. "
+                "Keep the model in a variable for as long as you call it."
+            )
         is_passing = not self._is_on or generation.is_running(kwargs)
         if is_passing or _has_other_cache(model, args, kwargs) or not _can_serve(model):
             if not is_passing:
@@ -162,7 +172,7 @@ class Switch:
         with self._lock:
             parts, held = (vars(self._last), weakref.ref(self._last)) if self._is_reusable else (None, None)
             self._last, self._is_reusable = None, False
-            if parts is None or held is None or held() is not None:
+            if parts is None or held is None or held() is not None or _is_converted(parts["core"], self._blank.core):
                 cache = self._blank.fork()
             else:
                 cache = object.__new__(ModelCache)
@@ -199,10 +209,17 @@ class _Generate:
         return self.switch._generate(self.without_switch if self.switch._is_on else self.previous, args, kwargs)
 
 
+def _is_converted(layers: Iterable[KVLayer], blank: Iterable[KVLayer]) -> bool:
+    """Whoever held the last cache may have given it to `kvfold.convert`."""
+    return any((x.format, x.layout) != (new.format, new.layout) for x, new in zip(layers, blank, strict=True))
+
+
 def _has_other_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the caller chose one, or none. What a pipeline copies from the checkpoint's config is no choice."""
     if any(kwargs.get(name) is not None for name in inputs.CACHE_NAMES):
         return inputs.cache_in(kwargs) is None
+    if kwargs.get("custom_generate") is not None:  # it may make its own, or count on an empty one
+        return True
     config = args[1] if len(args) > 1 else kwargs.get("generation_config")
 
     def chosen(name: str) -> Any:

@@ -29,23 +29,27 @@ class Visit:
         self._kept: dict[int, State] = {}  # by row
         self._may_pad = self._is_long = False
         self._delegated, self._hooks = 0, list[int]()
+        self._model: Any = None
+        self._adapters: list[object] = []
 
     def begin(self, model: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any]) -> None:
         """Give the empty cache the longest stored prefix that all the prompts have."""
         config, limit = cache._call.config, identity.rope_limit(cache._config)
         self._is_long = limit is not None and prompt.shape[1] > limit
-        if not _is_plain(model, cache, prompt, arguments) or (
-            self._is_long and identity.has_dynamic_rope(cache._config)
+        if not _is_plain(model, cache, prompt, arguments):
+            return
+        mask = arguments.get("attention_mask")
+        # Where only padding passes the limit, the prompt gets a short text's frequencies, and its answer may not.
+        if self._is_long and (
+            identity.has_dynamic_rope(cache._config) or (mask is not None and mask.sum(1).max() <= limit)
         ):
             return
         if (key := key_of(model, prompt, arguments, self._is_long)) is None:
             return
         self.key, self._prompt, self._delegated = key, prompt.cpu(), cache._columns.delegated
-        self._may_pad, mask = rows.can_shift(model, cache), arguments.get("attention_mask")
-        self._hooks, ids = (
-            identity.foreign_hooks(model),
-            self._prompt[:, :-1],
-        )  # the last token must run, for its logits
+        self._may_pad, self._hooks = rows.can_shift(model, cache), identity.foreign_hooks(model)
+        self._model, self._adapters = model, identity.adapter_settings(model)
+        ids = self._prompt[:, :-1]  # the last token must run, for its logits
         if mask is not None and not mask.all():
             padding = rows.left_padding(mask.cpu())
             if (
@@ -87,6 +91,9 @@ class Visit:
         # The model's own attention may let a token see later ones.
         if columns.delegated != self._delegated or self._is_long != (limit is not None and ids.shape[1] > limit):
             return
+        # Another thread may have chosen an adapter for its own call.
+        if self._adapters and self._adapters != identity.adapter_settings(self._model):
+            return
         real, layers = columns.real(cache._batch, torch.device("cpu")), states.append_only(cache)
         for place, own in enumerate(ids):
             row = place * cache._call.copies
@@ -117,7 +124,7 @@ def _is_plain(model: Any, cache: Any, prompt: Tensor, arguments: dict[str, Any])
         return False
     if mask is not None:
         return bool(mask.shape == prompt.shape)
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list | tuple) else [config.eos_token_id]
+    ends = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()
     # Without a mask, `generate()` makes one from these.
     return config.pad_token_id is None or config.pad_token_id in ends or not (prompt == config.pad_token_id).any()
 
