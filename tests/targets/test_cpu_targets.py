@@ -222,7 +222,8 @@ def check_layouts_and_lengths():
                 layer.append(k, v, valid)
             else:
                 check_step(layer, q, k, v, valid)
-        assert_like_twin(layer.attend(q[:, :, -2:]), twin_of(layer).attend(q[:, :, -2:]))
+        stored = q[:, :, -1:] if isinstance(layer.layout, Growable) else q[:, :, -2:]  # its window has no slack
+        assert_like_twin(layer.attend(stored), twin_of(layer).attend(stored))
 
 
 def check_every_place_in_a_ring():
