@@ -10,6 +10,7 @@ from . import launching
 from .attend import Call, quad_floats
 from .launching import launch, threads_for
 from .memory import Layer, address, describe_layer, describe_tokens
+from .runs import PADDED
 
 # Rough nanoseconds for one channel: attended by four queries, and packed or unpacked.
 ATTENDING, PACKING = 0.2, 10
@@ -23,7 +24,7 @@ def step(
     spec, (outer, query_heads, columns, _), tokens = storage.spec, q.shape, chunk.tokens
     heads, group = len(sequences.lengths) * spec.heads, query_heads // spec.heads
     layer = describe_layer(storage, sequences, bounds.limit)
-    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, spec.v.dim) // 16) * 16
+    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, spec.v.dim) // PADDED) * PADDED
     threads = threads_for(int(heads * min(bounds.longest, layer.capacity) * quads * 2 * width * ATTENDING))
     # Each thread takes a run of the jobs, so uneven heads give every thread a range of every head.
     splits = threads if not sequences.even_heads else 1 if heads % threads == 0 else -(-4 * threads // heads)
