@@ -11,7 +11,7 @@ from kvfold.bench import passages
 from vllm_engine import ON_GPU, Job, Measures, generate, preemptions, start
 
 BLOCK = 256
-# A request resumes from its last whole block. At a block's edge it so has no exact recent tokens, the worst case.
+# A request resumes from whole blocks, so one that is preempted at a block's edge has the least left to compute.
 CASES = "kl", "kl_after_hit", "kl_after_preemption", "kl_after_preemption_at_edge"
 
 

@@ -50,6 +50,7 @@ def measure(job: Job, shapes: Shapes) -> Measures:
     yield "other_GB", other_bytes / 1e9
     yield "tokens_that_fit", (fit := int((MEMORY - other_bytes) / token_bytes))
     if job.cache in (OURS, FP8):
+        generate(llm, texts(2, shapes.prompt), 4)  # which compiles what a mixed batch needs
         yield "throughput_cache_tokens", _shrink(llm, fit // shapes.part)
         spent = _seconds(llm, texts(shapes.requests, shapes.prompt), shapes.answer)
         yield "output_tokens_per_s", shapes.requests * shapes.answer / spent

@@ -21,6 +21,8 @@ OPTIONS = {
 # The largest error of any log-probability. The tiny models' attention is sharp, so int8 costs them up to 0.1, while
 # four wrong sinks among 300 tokens cost over 0.5. With every token exact, fp32's rounding is left.
 INT8, EXACT = 0.15, 1e-4
+# With this, a hit may leave a request one token. Otherwise its first chunk is so short only if a step is nearly full.
+WHOLE_HITS = {"disable_hybrid_kv_cache_manager": True}
 
 
 def text(count):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import EXACT, text
+from engines import EXACT, WHOLE_HITS, text
 
 from models import tiny
 
@@ -33,7 +33,7 @@ def test_sinks_and_recent_tokens_are_exact(start):
 
 
 def test_a_prefix_hit_gets_exact_sinks_from_its_first_block(start, batches):
-    engine, prompt = start(tiny(), "int8"), text(600)
+    engine, prompt = start(tiny(), "int8", **WHOLE_HITS), text(600)
     engine.check(prompt)
     for length, cached in ((600, 512), (513, 512), (260, 256)):  # a long chunk, one token, and a short chunk
         engine.spoil_slots()
@@ -43,15 +43,25 @@ def test_a_prefix_hit_gets_exact_sinks_from_its_first_block(start, batches):
         torch.testing.assert_close(ours, torch.cat([theirs.keys, theirs.values]), atol=EXACT, rtol=0)
 
 
+@pytest.mark.parametrize("kinds", [["full_attention"] * 2, ["sliding_attention"] * 2, MIXED])
+def test_a_hit_leaves_a_request_all_of_its_recent_tokens_to_compute(start, batches, kinds):
+    engine = start(tiny("gemma2", sliding_window=100, layer_types=kinds))
+    for length, cached in ((769, 512), (575, 256), (576, 512), (257, 0)):
+        engine.answer(prompt := text(length), new=1)
+        engine.spoil_slots()
+        assert engine.check(prompt, new=2)[0].cached == cached
+        assert all(layer.impl.memory.residual[:, batches[-1][0][0], :, 4:].isfinite().all() for layer in engine.layers)
+
+
 def test_a_hit_on_a_block_that_decode_steps_filled(start):
     engine = start(tiny())
     (first,) = engine.check(text(253), new=6)
     engine.spoil_slots()
-    assert engine.check(first.prompt + first.ids)[0].cached == 256
+    assert engine.check(first.prompt + first.ids + text(64))[0].cached == 256
 
 
 def test_samples_of_one_prompt_share_blocks_in_the_step_that_fills_them(start, batches):
-    answers = start(tiny()).check(text(300), n=3, temperature=1.0, new=6)
+    answers = start(tiny()).check(text(330), n=3, temperature=1.0, new=6)
     assert len({tuple(x.ids) for x in answers}) == 3
     assert sorted(held for _, _, held, _ in batches[0]) == [0, 256, 256]
     assert len({block for _, block, *_ in batches[0]}) == 1
@@ -59,7 +69,7 @@ def test_samples_of_one_prompt_share_blocks_in_the_step_that_fills_them(start, b
 
 def test_a_hit_in_a_decode_step_on_the_block_that_it_fills(start, batches):
     prompt = text(257)
-    start(tiny(), max_num_batched_tokens=255).check(prompt[:256], prompt)
+    start(tiny(), max_num_batched_tokens=255, **WHOLE_HITS).check(prompt[:256], prompt)
     assert sorted(row[2:] for row in batches[1]) == [(255, 1), (256, 1)]
 
 
@@ -70,12 +80,12 @@ def test_preemption(start, batches, has_prefix_cache):
     engine = start(tiny(), **options)
     engine.check(text(510), text(508), new=8)
     assert [x.value for x in engine.llm.get_metrics() if x.name == "vllm:num_preemptions"] == [1]
-    assert [row[2:] for row in batches[8]] == [(512, 1) if has_prefix_cache else (0, 513)]
+    assert [row[2:] for row in batches[8]] == [(256, 257) if has_prefix_cache else (0, 513)]
 
 
 def test_a_slot_and_a_first_block_that_are_used_again_keep_nothing_of_another_request(start, batches):
     """The hit looks just like the next step of the slot's last request: the same block, and the same length."""
-    options, prompt = {"num_gpu_blocks_override": 3, "max_model_len": 512, "max_num_seqs": 2}, text(257)
+    options, prompt = {"num_gpu_blocks_override": 3, "max_model_len": 512, "max_num_seqs": 2} | WHOLE_HITS, text(257)
     engine = start(tiny(), "int4", **options)
     engine.answer(text(256), text(256), new=1)
     before = {(slot, block, held + count) for slot, block, held, count in batches[-1]}

@@ -1,12 +1,16 @@
 """As much of a GPU's path as a CPU can show: the Triton kernels, a CUDA graph's rules, and the memory."""
 
+import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from engines import text
+from engines import WHOLE_HITS, text
 from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,13 +66,14 @@ def steps_of(lengths, table, counts=None, is_prefilling=False):
     )
 
 
-def test_decode_steps_replayed_as_a_graph_would(start, monkeypatch):
+@pytest.mark.parametrize(("options", "cached"), [({}, 0), (WHOLE_HITS, 256)])
+def test_decode_steps_replayed_as_a_graph_would(start, monkeypatch, options, cached):
     replays = replay_decode_steps(monkeypatch)
-    engine = start(tiny("gemma2", sliding_window=100, layer_types=["sliding_attention", "full_attention"]))
+    engine = start(tiny("gemma2", sliding_window=100, layer_types=["sliding_attention", "full_attention"]), **options)
     first, *_ = engine.check(text(510), text(253), text(1), new=6)
     engine.spoil_slots()
-    # The request is new to its slot in a replayed step.
-    assert engine.check(first.prompt[:257])[0].cached == 256
+    # After a whole hit, the request is new to its slot in a replayed step.
+    assert engine.check(first.prompt[:257])[0].cached == cached
     assert set(replays) == {1, 3}
 
 
@@ -78,7 +83,7 @@ def test_the_triton_kernels(start, monkeypatch, log):
     replays = replay_decode_steps(monkeypatch)
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     engine, prompt = start(tiny("mistral", sliding_window=280, **shape), max_num_batched_tokens=300), text(276)
-    answers = engine.check(text(3), prompt, prompt[:260], text(40), new=3)
+    answers = engine.check(text(3), prompt, prompt[:260] + text(60), text(40), new=3)
     assert answers[2].cached == 256 and replays
     assert "int8 on the triton back end" in log.text
 
@@ -136,3 +141,16 @@ def test_all_memory_is_there_when_vllm_measures_and_its_trial_cache_can_be_freed
     memory = weakref.ref(trial.untyped_storage())
     del trial
     assert memory() is None
+
+
+def test_one_mixed_batch_compiles_all_that_later_ones_need():
+    """For an H100, at Llama-3.1-8B's shape. While Triton compiles, no request is served."""
+    script = Path(__file__).with_name("compile_plugin.py")
+    # Without the rig, which would turn the interpreter on.
+    paths = [str(script.parents[1]), *(x for x in sys.path if Path(x).name == "src")]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, *later = (line.split()[1:] for line in done.stdout.splitlines() if line.startswith("compiled:"))
+    names = "claim", "dense", "dense", "merge", "split", "store_few", "store_many", "unpack"
+    assert (first, later) == ([f"{name}_kernel" for name in names], [[]] * 4)

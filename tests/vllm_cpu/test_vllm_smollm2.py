@@ -78,7 +78,7 @@ def served(command, monkeypatch):
 def test_serve_calibrates_once_and_answers_chats(smollm2, served, tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     note = "The grass is green and the sky is blue. " * 17 + "My dog is called Biscuit. "
-    note += "The grass is green and the sky is blue. " * 6
+    note += "The grass is green and the sky is blue. " * 11
     options = ["--dtype=float32", "--enforce-eager", "--kv-cache-memory-bytes=64M", "--max-num-seqs=2"]
     options += ["--enable-prompt-tokens-details", "--distributed-executor-backend=uni"]
     with serving(smollm2, log := tmp_path / "log", *options) as chat:
@@ -130,6 +130,4 @@ def test_decode_steps_are_about_as_good_as_for_models_also_after_a_hit_and_a_pre
     arguments = Job(OURS), vllm_quality.SMALL, DEFAULT_MODEL, tmp_path
     theirs, ours = dict(vllm_quality.in_transformers(*arguments))["kl"], dict(vllm_quality.in_vllm(*arguments))
     assert (ours["tokens_hit"], ours["preemptions"]) == (256, 2)
-    # Most of these steps directly follow the loss of every exact recent token, which costs about ten times the KL.
-    assert ours["kl_after_preemption_at_edge"] < 25 * theirs, ours
-    assert all(ours[case] < 3 * theirs for case in vllm_quality.CASES[:3]), (ours, theirs)
+    assert all(ours[case] < 3 * theirs for case in vllm_quality.CASES), (ours, theirs)

@@ -102,6 +102,8 @@ def test_the_entry_point_loads_nothing_more_of_kvfold():
 def test_two_ranks_each_take_their_own_part_of_the_profile(start, tmp_path, ranks):
     options, prompt = profile_of(with_outliers(), tmp_path / "profile"), text(300)
     one, two = (start(with_outliers(), "int4", **options, **{ranks: count}) for count in (1, 2))
-    for alone, shared in zip(*(x.answer(prompt, prompt[:280], prompt[:20]) for x in (one, two)), strict=True):
+    for alone, shared in zip(
+        *(x.answer(prompt, prompt[:280] + prompt[:40], prompt[:20]) for x in (one, two)), strict=True
+    ):
         # Sums in another order may round a few codes the other way. Another head's statistics cost over 1.
         torch.testing.assert_close(shared.logprobs, alone.logprobs, atol=0.05, rtol=0)

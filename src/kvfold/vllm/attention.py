@@ -11,9 +11,10 @@ from vllm.v1.attention.backend import AttentionImpl
 from .. import ops
 from ..formats import Format
 from ..ops.attention import BLOCK_BYTES, attend
-from ..ops.state import FEW, Chunk, Softmax
+from ..ops.state import Chunk, Softmax
 from . import refusals
 from .batch import Batch
+from .hits import shorten_hits
 from .memory import LayerMemory, spec_of
 from .plugin import FORMATS, PROFILE
 from .statistics import set_key_stats
@@ -45,7 +46,7 @@ class KvfoldAttention(AttentionImpl):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if not hasattr(self, "memory"):
-            _allocate(self.config, act_dtype)
+            _set_up(self.config, act_dtype)
 
     def forward(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: Batch | None,
@@ -76,16 +77,17 @@ class KvfoldAttention(AttentionImpl):
         """About the most that a prefill takes: fp32 sums and their copy, and decoded history or a step's partials."""
         rows = min(self.config.scheduler_config.max_num_seqs, len(query))
         decoded = max(BLOCK_BYTES, rows * 256 * 2 * self.spec.heads * self.head_size * query.itemsize)
-        partials = 2 * rows * FEW * self.num_heads * self.head_size * 4
+        partials = 2 * rows * self.num_heads * self.head_size * 4
         return query.numel() * 4 + query.nbytes + max(decoded, partials)
 
 
-def _allocate(config: VllmConfig, dtype: torch.dtype) -> None:
-    """For all of this rank's layers. vLLM counts it with the weights, and sizes its blocks from what is left."""
-    found = config.compilation_config.static_forward_context.items()
-    layers = {name: x.impl for name, x in found if isinstance(getattr(x, "impl", None), KvfoldAttention)}
+def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
+    """For all of this rank's layers. vLLM counts their memory with the weights, and gives its blocks the rest."""
+    found = config.compilation_config.static_forward_context
+    layers = {name: x.impl for name, x in found.items() if isinstance(getattr(x, "impl", None), KvfoldAttention)}
     slots = config.scheduler_config.max_num_seqs
-    for layer in layers.values():
+    for name, layer in layers.items():
+        shorten_hits(found[name])
         layer.memory = LayerMemory(layer.spec, slots, dtype, config.device_config.device)
         backend = ops.choose(None, layer.memory.residual.device)
         layer.backend = ops.load(backend)

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ..errors import CacheError
-from ..ops.state import Bounds, Ragged, Sequences
+from ..ops.state import FEW, Bounds, Ragged, Sequences
 from .memory import BLOCK_SIZE, Handover
 
 
@@ -106,7 +106,10 @@ class BatchBuilder(AttentionMetadataBuilder):
     def _prefills(self, rows: Rows, table: Tensor, first: int) -> Part:
         """Their queries see their own chunk exact. Its store has replaced the recent tokens, so the rest are codes."""
         columns = self.columns.new_empty(_columns_shape(len(table)))
-        return self._part(rows._replace(quantized_end=rows.lengths), table, first, rows.lengths, columns)
+        # Every request would wait while Triton compiled more variants: for a table that is not aligned, as a copy is,
+        # and of the decode kernels for each size of a short chunk.
+        part = self._part(rows._replace(quantized_end=rows.lengths), table.clone(), first, rows.lengths, columns)
+        return part._replace(ragged=part.ragged._replace(most=max(part.ragged.most, FEW + 1)))
 
     def _part(self, rows: Rows, table: Tensor, first: int, read_lengths: np.ndarray, columns: Tensor) -> Part:
         count, heads = len(table), self.kv_cache_spec.num_kv_heads

@@ -1,0 +1,45 @@
+"""Compile the kernels of the plugin's steps for an H100 that is not here, and print a line of their names for each.
+
+It runs in a process of its own, because the rig has Triton in interpreter mode.
+"""
+
+from types import SimpleNamespace
+
+import torch
+from test_vllm_gpu_path import steps_of
+from vllm.utils import torch_utils
+
+from compile_only import compile_instead_of_launching
+from kvfold import Format, ops
+from kvfold.ops.state import Softmax
+from kvfold.vllm.attention import KvfoldAttention
+from kvfold.vllm.batch import BatchBuilder
+from kvfold.vllm.memory import BLOCK_SIZE, LayerMemory, spec_of, token_bytes
+
+HEADS, DIM, SLOTS = 8, 128, 8
+
+
+def main():
+    torch_utils.PIN_MEMORY = False
+    compiled, format, cpu = compile_instead_of_launching(90), Format("int4"), torch.device("cpu")
+    impl = object.__new__(KvfoldAttention)
+    impl.memory = LayerMemory(spec_of(format, HEADS, DIM), SLOTS, torch.bfloat16, cpu)
+    impl.backend, impl.softmax = ops.load("triton"), Softmax(0.1, returns_lse=False)
+    blocks = torch.zeros(2, HEADS, BLOCK_SIZE, token_bytes(format, DIM, torch.bfloat16), dtype=torch.uint8)
+    layers = {"layer": SimpleNamespace(impl=impl, kv_cache=blocks, sliding_window=None)}
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context=layers),
+        scheduler_config=SimpleNamespace(max_num_seqs=SLOTS),
+    )
+    builder, seen = BatchBuilder(SimpleNamespace(num_kv_heads=HEADS), ["layer"], config, cpu), set()
+    table = torch.zeros(SLOTS, 129, dtype=torch.int32)
+    for counts in ([1, 1, 1, 1, 300], [1, 1, 1, 50, 64], [1, 1, 2], [1, 1, 1, 5, 16], [1] * 8):
+        batch = builder.build(0, steps_of([1000] * len(counts), table[: len(counts)], counts, is_prefilling=True))
+        q, k, v = torch.zeros(sum(counts), 6 * HEADS, DIM, dtype=torch.bfloat16).split([4 * HEADS, HEADS, HEADS], 1)
+        impl.forward(None, q, k, v, blocks, batch, torch.zeros_like(q))
+        print("compiled:", *sorted(name for name, _ in {(x.name, x.hash) for x in compiled} - seen))
+        seen |= {(x.name, x.hash) for x in compiled}
+
+
+if __name__ == "__main__":
+    main()
