@@ -10,7 +10,8 @@ import torch
 
 import kvfold
 from kvfold import CacheError, Growable, KVLayer, Ring, Static
-from models import MIXED, assert_same_run, prompt, run, tiny
+from kvfold.hf.graph import Replayer
+from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
 from oracle import assert_unchanged, captured, cut, dense, needs_gpu, relative_error, snapshot, tokens
 
 pytestmark = needs_gpu
@@ -228,3 +229,127 @@ def test_an_interrupt_just_before_a_replay_spoils_the_cache(monkeypatch):
     for each in (model, model.base_model):
         with pytest.raises(CacheError, match=r"until reset\(\)"):
             each(inputs["input_ids"][:, :1], past_key_values=cache)
+
+
+class Tape:
+    """A streamer, which may fail."""
+
+    def __init__(self, fails_at=None):
+        self.tokens, self.fails_at = [], fails_at
+
+    def put(self, tokens):
+        self.tokens.append(tokens.tolist())
+        if len(self.tokens) == self.fails_at:
+            raise KeyboardInterrupt
+
+    def end(self):
+        self.tokens.append(None)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """For each replay, whether it was launched ahead of its step."""
+    found, launch = [], Replayer.launch
+
+    def note(self, recording):
+        found.append(bool(self.cache._columns.ahead_mark.depth))
+        launch(self, recording)
+
+    monkeypatch.setattr(Replayer, "launch", note)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "settings"),
+    [
+        ("llama", {}, lambda: {}),
+        ("llama", {}, lambda: {"window": 8}),
+        ("llama", {}, lambda: {"policy": kvfold.Auto(80, interval=16)}),
+        ("llama", {}, lambda: {"layout": kvfold.Paged(kvfold.Pool(64, page_size=16))}),
+        ("qwen3_5_text", HYBRID, lambda: {}),
+    ],
+)
+def test_a_step_that_was_launched_too_many_leaves_no_trace(launches, model_type, config, settings):
+    model, inputs, runs, tapes = tiny(model_type, BF16, **config), prompt(90), [], []
+
+    def stop(ids, scores):
+        return torch.full((1,), ids.shape[1] == 120, device="cuda")
+
+    for generate in (model.generate, functools.partial(kvfold.generate, model)):
+        torch.manual_seed(1)
+        tapes.append(Tape())
+        options = {"do_sample": True, "top_p": 0.9, "streamer": tapes[-1], "stopping_criteria": [stop]}
+        first = run(generate, inputs, cache := kvfold.for_model(model, "int4", **settings()), new=50, **options)
+        assert cache.core[-1].lengths == [119]
+        runs.append((first, torch.rand(1, device="cuda"), run(generate, {"input_ids": first.sequences}, cache)))
+    (first, random, second), theirs = runs[1], runs[0]
+    assert_same_run(first, theirs[0], tolerance=0), assert_same_run(second, theirs[2], tolerance=0)
+    assert random == theirs[1] and tapes[0].tokens == tapes[1].tokens
+    assert sum(launches) >= 25 and len(launches) == cache.replays + (model_type == "llama")
+
+
+def test_an_interrupt_while_a_step_runs_ahead_leaves_a_good_cache(launches):
+    model, inputs, tape = tiny(), prompt(9), Tape(fails_at=9)
+    cache, generate = kvfold.for_model(model, "exact", max_tokens=64), functools.partial(kvfold.generate, model)
+    with pytest.raises(KeyboardInterrupt):
+        run(generate, inputs, cache, streamer=tape)
+    assert launches[-1] and cache.core[0].lengths == [cache.get_seq_length()] == [16]
+    ids = {"input_ids": torch.cat([inputs["input_ids"], torch.tensor(tape.tokens[1:], device="cuda").T], 1)}
+    assert_same_run(run(model.generate, ids, cache), run(model.generate, ids), 2e-3)
+
+
+@pytest.mark.parametrize("start", [10, 16])
+def test_a_model_that_numbers_its_tokens_otherwise_is_followed(start):
+    model, inputs = tiny(), prompt(9)
+
+    def jump(ids, **options):
+        prepared = type(model).prepare_inputs_for_generation(model, ids, **options)
+        return prepared | {"position_ids": prepared["position_ids"] * (2 if ids.shape[1] > start else 1)}
+
+    model.prepare_inputs_for_generation = functools.wraps(model.prepare_inputs_for_generation)(jump)
+    wanted = run(model.generate, inputs, kvfold.for_model(model, "exact"))
+    assert_same_run(run(functools.partial(kvfold.generate, model), inputs, kvfold.for_model(model, "exact")), wanted)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_hybrid_keeps_one_graph(beams):
+    model = tiny("qwen3_5_text", BF16, **HYBRID)
+    cache = kvfold.for_model(model, "int4", max_tokens=64)
+    for inputs in (prompt(20, 13), prompt(7, 9)):
+        wanted = run(model.generate, inputs, kvfold.for_model(model, "int4", max_tokens=64), num_beams=beams)
+        assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache, num_beams=beams), wanted, 0)
+        cache.reset()
+    assert cache.replays == 21 and cache.captures <= 1 + (beams > 1)
+
+
+def test_a_wrapped_model_replays():
+    peft, inputs = pytest.importorskip("peft"), prompt(9)
+    lora = peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(tiny(dtype=BF16), lora).eval()
+    wanted, cache = run(model.generate, inputs, kvfold.for_model(model, "int4")), kvfold.for_model(model, "int4")
+    assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, tolerance=0)
+    assert cache.replays == 10
+
+
+@pytest.mark.parametrize("kind", ["assistant", "lookup"])
+def test_drafts_replay(kind):
+    model, assistant, inputs = tiny(), tiny(num_hidden_layers=1), prompt(90)
+    assistant.generation_config.update(
+        num_assistant_tokens=3, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0
+    )
+    options = {"assistant_model": assistant} if kind == "assistant" else {"prompt_lookup_num_tokens": 3}
+    wanted, cache = run(model.generate, inputs, new=30), kvfold.for_model(model, "exact", max_tokens=256)
+    assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache, new=30, **options), wanted, 2e-3)
+    assert cache._graphs[4].graph is not None and cache.replays >= 10
+
+
+def test_a_graph_outlives_the_autocast_that_it_was_captured_in():
+    model, inputs = tiny(), prompt(9)
+    cache, runs = kvfold.for_model(model, "int4", max_tokens=64), []
+    for _ in range(2):
+        with torch.autocast("cuda", BF16):
+            runs.append(run(functools.partial(kvfold.generate, model), inputs, cache))
+        cache.reset()
+        litter = [torch.full_like(x, torch.nan, dtype=BF16) for x in model.parameters()]
+    assert_same_run(*runs, tolerance=0)
+    assert cache.captures == 1 and litter

@@ -151,7 +151,7 @@ def test_an_interrupt_between_a_prepare_and_its_replay_stops_the_base_model_too(
     """These are the steps of a replay up to the graph's launch, which a CPU does not have."""
     model, ids = tiny(), prompt(9)["input_ids"]
     model(ids, past_key_values=(cache := kvfold.for_model(model, "exact")))
-    cache._columns.open_pass(model)
+    cache._columns.open_pass(model, may_be_ahead=True)
     with pytest.raises(KeyboardInterrupt), changing(cache._columns.outer_mark):
         cache.prepare(1)
         raise KeyboardInterrupt

@@ -71,7 +71,7 @@ def test_it_takes_the_arguments_of_for_model(model):
         ({"prefix_cache": "much"}, "not an amount of memory"),
         ({"prefix_cache": 0}, "prefix_cache"),
         ({"prefix_cache": True}, "prefix_cache"),
-        ({"compile": True}, "compile"),
+        ({"compile": "max-autotune"}, "compile"),
     ],
 )
 def test_a_refused_switch_leaves_the_model_as_it_was(model, options, cause):

@@ -9,3 +9,8 @@ def require_int(name: str, value: object, least: int) -> None:
     """Refuse a setting that is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise CacheError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise CacheError(f"{name} must be True or False, not {value!r}.")

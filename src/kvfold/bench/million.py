@@ -4,31 +4,29 @@ The cache is filled with random tensors. `error` compares the last layer's atten
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ..hf import for_model, generate
 from ..hf.arguments import CACHE
+from .decoding import Clock, Setting, decode
 from .models import fill, random_llama
-from .timing import TOLERANCE, Row, now, require_close
+from .timing import TOLERANCE, Row, require_close
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     model, (tokens, steps) = random_llama(device, small), (512, 4) if small else (1_000_000, 128)
-    config, on_gpu, clock = model.config, device.type == "cuda", []
+    config, on_gpu, clock = model.config, device.type == "cuda", Clock(None)
+    decode(model, Setting("int4", "compiled" if on_gpu else "graph"), torch.ones(1, 205, device=device).long(), 200)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     cache = fill(model, for_model(model, "int4"), 1, tokens)
 
-    def note(so_far: Tensor, scores: Tensor) -> Tensor:
-        clock.append(now(device))
-        return scores
-
     ids = torch.randint(1, config.vocab_size, (1, tokens + 1), device=device)
-    options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
-    generate(model, ids, attention_mask=torch.ones_like(ids), **{CACHE: cache}, **options)
+    options: dict[str, Any] = {"max_new_tokens": steps + 1, "logits_processor": [clock], CACHE: cache}
+    generate(model, ids, attention_mask=torch.ones_like(ids), do_sample=False, compile=on_gpu, **options)
     peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
 
     layer = cache.core[-1]
@@ -37,7 +35,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     yield {
         "tokens": tokens,
         "back_end": cache.backend,
-        "tokens/s": steps / (clock[-1] - clock[0]),
+        "tokens/s": steps / sum(clock.steps()),
         "cache_GiB": cache.nbytes / 2**30,
         "bf16_GiB": (keys.nbytes + values.nbytes) * config.num_hidden_layers / 2**30,
         "peak_GiB": peak,

@@ -1,15 +1,18 @@
-"""The first tokens in a new process, with compiled kernels on disk: a 1K prompt, on a Llama with random bf16 weights.
+"""The first tokens in a new process: a 1K prompt, on a Llama with random bf16 weights.
 
-The clock starts once the weights are on the device, so it includes importing the cache and loading its kernels.
+The clock starts once the weights are on the device, so it includes importing the cache and loading its kernels. Those
+are on disk, but for the first row, whose process compiles everything.
 """
 
 import json
+import os
 import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
-from typing import IO, cast
+from tempfile import TemporaryDirectory
+from typing import IO, Any, cast
 
 import torch
 from torch import Tensor
@@ -21,23 +24,24 @@ from .models import random_llama, without_cudnn
 from .timing import Row, now
 
 CACHES = ("DynamicCache", "int4")
+COLD, WARM = "int4, compile=True, nothing on disk", "int4, compile=True"
 PROMPT, TOKENS, TURNS = 1024, 16, 3
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
-    # A first turn compiles the kernels. The processes import side by side, and then wait to be timed one at a time.
-    warm_up = () if small else ("int4",)
-    names = (*warm_up, *CACHES * (1 if small else TURNS))
+    # The processes import side by side, and then wait to be timed one at a time.
+    names = CACHES if small else (COLD, WARM, *CACHES * TURNS)
     with ExitStack() as stack:
+        disk = stack.enter_context(TemporaryDirectory())
+        settings = os.environ | ({} if small else dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), disk))
         commands = ([sys.executable, "-m", __name__, name, str(device), str(int(small))] for name in names)
-        processes = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for command in commands]
+        processes = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, env=settings)) for command in commands]
         for process in processes:
             cast(IO[bytes], process.stdout).readline()
         clocks = [json.loads(process.communicate(b"go")[0]) for process in processes]
-    timed = list(zip(names, clocks, strict=True))[len(warm_up) :]
-    turns = {name: [clock for cache, clock in timed if cache == name] for name in CACHES}
-    firsts = {name: statistics.median(clock[0] for clock in turns[name]) for name in CACHES}
-    for name in CACHES:
+    turns = {name: [clock for cache, clock in zip(names, clocks, strict=True) if cache == name] for name in names}
+    firsts = {name: statistics.median(clock[0] for clock in turns[name]) for name in turns}
+    for name in turns:
         yield {
             "cache": name,
             "first_token_s": firsts[name],
@@ -57,13 +61,20 @@ def _clock(name: str, device: torch.device, small: bool) -> list[float]:
             raise RuntimeError(f"{name} is wrong: its logits are not finite.")
         return scores
 
-    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": TOKENS, "logits_processor": [note]}
+    options: dict[str, Any] = {
+        "attention_mask": torch.ones_like(ids),
+        "max_new_tokens": TOKENS,
+        "logits_processor": [note],
+    }
     start = now(device)
     with without_cudnn():
         if name == "DynamicCache":
             model.generate(ids, past_key_values=DynamicCache(config=model.config), **options)
         else:
-            kvfold.generate(model, ids, past_key_values=kvfold.for_model(model, name), **options)
+            cache, compiles = kvfold.for_model(model, "int4"), name in (COLD, WARM)
+            kvfold.generate(model, ids, past_key_values=cache, compile=compiles, **options)
+            if compiles != bool(getattr(cache, "compiled_steps", 0)):
+                raise RuntimeError("The step was not compiled.")
     return times
 
 

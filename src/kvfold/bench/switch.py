@@ -17,7 +17,7 @@ from ..hf.prefixes import PrefixStore, State
 from ..hf.prefixes.index import ID
 from ..layer.snapshots import Snapshot
 from .models import random_llama, without_cudnn
-from .timing import Row, now, require_close, seconds
+from .timing import Row, now, require_close, seconds, versus
 
 CONVERSATIONS, STORED, REST = 20, 1000, 100
 
@@ -47,7 +47,7 @@ def short_calls(model: Any, repeats: int) -> Iterator[Row]:
         del outputs, output  # a cache that is held is not used again
     plain, *ours = map(statistics.median, zip(*times[2:], strict=True))
     for name, own in zip(("A short call", "A short call, with a prefix store"), ours, strict=True):
-        yield _row(name, "ms", own, plain, "generate() with DynamicCache")
+        yield versus(name, "ms", own, plain, "generate() with DynamicCache")
     for switch in switches:
         switch.clear()
 
@@ -65,11 +65,16 @@ def _first_token(model: Any, tokens: int) -> Row:
             times.append(now(model.device) - start)
             if switch.last is None or switch.last.reused_tokens < tokens - REST:
                 raise RuntimeError("The prefix was not reused.")
-        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True, CACHE: cache}
+        options: dict[str, Any] = {
+            "max_new_tokens": 1,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+            CACHE: cache,
+        }
         wanted = generate(switched, ids, attention_mask=torch.ones_like(ids), **options).logits[0]
         require_close("the stored prefix", logits, wanted, 0.1)
     name = f"First token of {tokens} tokens, all but {REST} stored"
-    return _row(name, "ms", statistics.median(times[1:]) * 1e3, cold * 1e3, "generate() with DynamicCache")
+    return versus(name, "ms", statistics.median(times[1:]) * 1e3, cold * 1e3, "generate() with DynamicCache")
 
 
 def _conversations(model: Any, tokens: int) -> Row:
@@ -80,7 +85,7 @@ def _conversations(model: Any, tokens: int) -> Row:
             _generate(switched, ids, 5)
             sizes.append(switch.nbytes / 1e6)
     name = f"The store, with {CONVERSATIONS} conversations of 50 tokens after the same {tokens}"
-    return _row(name, "MB", sizes[-1], sizes[0], "one conversation")
+    return versus(name, "MB", sizes[-1], sizes[0], "one conversation")
 
 
 def _look_up(tokens: int) -> Row:
@@ -93,7 +98,7 @@ def _look_up(tokens: int) -> Row:
     if any(store.find(b"", ids).tokens != tokens + 50 for ids in prompts[::100]):
         raise RuntimeError("A stored prompt was not found.")
     time = seconds(lambda: store.find(b"", prompts[STORED // 3]), torch.device("cpu"), repeats=21)
-    return _row(f"A look-up among {STORED:,} prompts of {tokens} tokens", "ms", time * 1e3, None, None)
+    return versus(f"A look-up among {STORED:,} prompts of {tokens} tokens", "ms", time * 1e3, None, None)
 
 
 def _alike(model: Any) -> Any:
@@ -112,7 +117,3 @@ def _generate(model: Any, ids: Tensor, new: int) -> Any:
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, do_sample=False, eos_token_id=[], pad_token_id=0,
         output_logits=True, return_dict_in_generate=True,
     )  # fmt: skip
-
-
-def _row(measure: str, unit: str, ours: float, peer: float | None, against: str | None) -> Row:
-    return {"measure": measure, "unit": unit, "ours": ours, "peer": peer, "against": against}

@@ -62,3 +62,7 @@ def require_close(name: str, actual: torch.Tensor, wanted: torch.Tensor, toleran
     if not error <= tolerance:
         raise RuntimeError(f"{name} is wrong: its relative error is {error:.3g}, above {tolerance}.")
     return error
+
+
+def versus(measure: str, unit: str, ours: float, peer: float | None, against: str | None) -> Row:
+    return {"measure": measure, "unit": unit, "ours": ours, "peer": peer, "against": against}

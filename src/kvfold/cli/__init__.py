@@ -86,6 +86,7 @@ class Suite(enum.StrEnum):
     writes = "writes"
     memory = "memory"
     generate = "generate"
+    overheads = "overheads"
     startup = "startup"
     million = "million"
     load = "load"

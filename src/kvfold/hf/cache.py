@@ -43,22 +43,22 @@ class ModelCache(TransformersCache):
     """A transformers cache whose attention layers are `KVLayer`s. Recurrent layers keep their stock state.
 
     `input_ids` are those that a loaded file was saved with. `captures` and `replays` count what
-    `kvfold.generate` did with CUDA graphs. `reused_tokens` are those of the last `generate()`'s prompt that it did not
-    compute.
+    `kvfold.generate` did with CUDA graphs, and `compiled_steps` the steps that ran compiled. `reused_tokens` are those
+    of the last `generate()`'s prompt that it did not compute.
     """
 
     def __init__(self, layers: list[Any], columns: Columns, config: Any, origin: identity.Origin) -> None:
         super().__init__(layers=layers)
         self._columns, self._config, self.core = columns, config, Cache(columns.layers)
-        self._first = next(layer for layer in layers if isinstance(layer, ModelLayer))
+        self._entries = [layer for layer in layers if isinstance(layer, ModelLayer)]
+        self._first = self._entries[0]
         self._blank = {i: copy.deepcopy(x) for i, x in enumerate(layers) if stock.is_recurrent(x)}
         self._origin = columns.origin = origin
         self._call = Call()
         self.input_ids: Tensor | None = None
-        self._graph: Any = None
+        self._graphs: dict[int, Any] = {}  # by the tokens of a step
         self._length_on_device: Tensor | None = None
-        self._is_warming_up = False
-        self.captures = self.replays = self.reused_tokens = 0
+        self.captures = self.replays = self.compiled_steps = self.reused_tokens = 0
 
     def __repr__(self) -> str:
         policy = "" if self.policy is None else f", {self.policy}"
@@ -105,7 +105,7 @@ class ModelCache(TransformersCache):
         if compiled.is_traced():
             return _padded_length(layer.layer_id.number)
         length = self._length_on_device
-        if length is not None and (self._is_warming_up or ops.is_recording(length.device)):
+        if length is not None and (self._columns.around is not None or ops.is_recording(length.device)):
             return length
         return layer.get_seq_length()
 
@@ -136,15 +136,15 @@ class ModelCache(TransformersCache):
     def _rewind(self) -> None:
         """Begin as a new cache, in the same memory, and so with the same CUDA graph."""
         self._reset(keeps_memory=True)
-        self._call, self.captures, self.replays = Call(), 0, 0
+        self._call, self.captures, self.replays, self.compiled_steps = Call(), 0, 0, 0
         self._columns.delegated, self._columns.delegations = 0, []
 
     def _reset(self, also: Callable[[], None] = lambda: None, keeps_memory: bool = False) -> None:
         """Here and below, `also` changes an encoder-decoder's cross-attention under the same mark."""
-        with changing(self._columns.mark, self._columns.outer_mark, from_scratch=True):
+        with changing(self._columns.mark, self._columns.outer_mark, self._columns.ahead_mark, from_scratch=True):
             editing.reset(*self.core, keeps_memory=keeps_memory)
             self._columns.reset()
-            self.input_ids, self._is_warming_up, self.reused_tokens = None, False, 0
+            self.input_ids, self.reused_tokens = None, 0
             for index, blank in self._blank.items():
                 self.layers[index] = copy.deepcopy(blank)
             also()
@@ -257,7 +257,7 @@ class ModelCache(TransformersCache):
                 stock.move(other, *args, **kwargs)
             if columns.mask is not None:
                 columns.mask = columns.mask.to(self.core[0].store.require_spec("to").device)
-            self._graph = self._length_on_device = None
+            self._graphs, self._length_on_device = {}, None
 
     def require_convertible(self, format: str | Format | None) -> None:
         """`kvfold.convert` asks this before it changes a layer."""
@@ -288,7 +288,8 @@ class ModelCache(TransformersCache):
         memo[id(self._config)] = self._config  # it is the model's
         memo.update(stock.detached_copies(self._stock))
         twin = memo[id(self)] = object.__new__(type(self))
-        own = {"_graph": None, "_length_on_device": None, "_call": Call(), "captures": 0, "replays": 0}
+        counts = dict.fromkeys(("captures", "replays", "compiled_steps"), 0)
+        own: dict[str, Any] = {"_graphs": {}, "_length_on_device": None, "_call": Call(), **counts}
         with torch.inference_mode(False):
             twin.__dict__.update(copy.deepcopy(self.__dict__ | own, memo))
         return twin

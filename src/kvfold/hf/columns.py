@@ -1,7 +1,7 @@
 """transformers counts a padded length, and layers count real tokens. This keeps the two in step."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,6 +41,7 @@ class Columns:
         self.layers, self.max_tokens, self.max_batch = layers, max_tokens, max_batch
         self.mark = Mark()  # set by the cache's verbs, and from a step's first attention layer to its last
         self.outer_mark = Mark()  # for what changes before and after those: recurrent layers, or a graph
+        self.ahead_mark = Mark()  # from the launch of a step that `generate()` has yet to ask for, until it is counted
         self.delegations: list[str] = []  # the reasons given so far
         self.delegated = 0
         self.reset()
@@ -57,17 +58,21 @@ class Columns:
         self.valid_at: int | None = None  # the length at which that step began; None until there is one
         self.unwritten = 0  # the layers that the step has yet to write to
         self.open: Pass | None = None
+        self.around: Callable[..., Tensor] | None = None  # makes each attention call of a warm-up
+        self.replay_valid: Tensor | None = None  # stands for `valid` in a warm-up and a capture
 
-    def require_clear(self) -> None:
+    def require_clear(self, may_be_ahead: bool = False) -> None:
         """Holds between forward passes."""
         self.mark.require_clear()
         self.outer_mark.require_clear()
+        if not may_be_ahead:
+            self.ahead_mark.require_clear()
         if self.open is not None and self.open.start != self.padded_length:
             raise CacheError("A step stopped partway, after the cache had changed. It is unusable until reset().")
         self.open = None
 
-    def open_pass(self, module: object) -> None:
-        self.require_clear()
+    def open_pass(self, module: object, may_be_ahead: bool) -> None:
+        self.require_clear(may_be_ahead)
         self.open = Pass(type(module), self.padded_length)
 
     def is_within_pass_of_another(self, module: object) -> bool:
@@ -120,6 +125,7 @@ class Columns:
         if (
             self.padded_length
             and self.mask is None
+            and self.around is None
             and positions.shape[-1] > 1
             and not positions[..., 0].any()
             and positions[..., 1].all()

@@ -66,7 +66,7 @@ def compress(
     with cache._changing():
         for commit in commits:
             commit()
-        cache._graph = None
+        cache._graphs.clear()
 
 
 def _limit(keep: object, max_bytes: object) -> int:

@@ -9,31 +9,40 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..errors import CacheError
+from ..errors import CacheError, require_flag
 from ..layouts import Growable
 from .arguments import CACHE
 from .cache import ModelCache
-from .graph import Replayer, say_once
+from .graph import COMPILING, GRAPH, Replayer, say_once
 from .identity import rope_limit
 from .inputs import CACHE_NAMES, cache_in
+from .lookahead import OTHER_LOOPS, Lookahead
 from .prefixes import Visit
 
 _entered = threading.local()
 
 
-def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def generate(model: nn.Module, *args: Any, compile: bool = False, **kwargs: Any) -> Any:
     """`model.generate(...)`, with the same arguments and results, replaying decode steps from a CUDA graph.
 
     The cache keeps what it shares with the start of the prompt, and drops the rest. Without a cache from
     `for_model` this is plain `generate()`. A model that cannot be captured runs eagerly, with one warning.
+
+    With `compile`, `torch.compile` fuses all that lies between two attention calls of a decode step. The first call
+    with each batch size waits for that. A model that cannot be compiled says so once, and runs.
     """
+    require_flag("compile", compile)
     # `model.generate` may itself have been routed here. Called again, this goes to the class's own.
     outer: tuple[nn.Module, ...] = getattr(_entered, "models", ())
     is_routed, _entered.models = any(x is model for x in outer), (*outer, model)
     try:
         if cache_in(kwargs) is not None:
-            return run(model, None if is_routed else _own_generate(model), args, kwargs)
-        stand_in: Any = _twin(model, None, "", None) if is_routed else model
+            return run(model, None if is_routed else _own_generate(model), args, kwargs, compiles=compile)
+        if compile and not is_routed and any(hasattr(vars(x).get("generate"), "switch") for x in model.modules()):
+            kwargs["compile"] = True  # for the switch
+        elif compile:
+            say_once(model, "the call has no cache from for_model", COMPILING)
+        stand_in: Any = _twin(model, None, "", {}) if is_routed else model
         return stand_in.generate(*args, **kwargs)
     finally:
         _entered.models = outer
@@ -46,7 +55,7 @@ def is_running(kwargs: dict[str, Any]) -> bool:
 
 def run(
     model: nn.Module, own: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any], may_drop: bool = True,
-    visit: Visit | None = None, is_switched: bool = False,
+    visit: Visit | None = None, is_switched: bool = False, compiles: bool = False,
 ) -> Any:  # fmt: skip
     """The class's `generate()`, or else `own`, with the cache of ours that is among `kwargs`."""
     cache, given = cache_in(kwargs), [kwargs.pop(name, None) for name in CACHE_NAMES]
@@ -54,20 +63,27 @@ def run(
     path, inner = next(((n, x) for n, x in model.named_modules() if isinstance(x, PreTrainedModel)), ("", model))
     is_decoder_only = kwargs[CACHE] is cache
     is_cuda = next(model.parameters()).is_cuda
-    if is_cuda and (path or not is_decoder_only):
-        say_once(model, "it is wrapped" if is_decoder_only else "it is an encoder-decoder")
-    forward, call = None, cache._call
+    methods, ahead, call = {}, None, cache._call
+    if not is_decoder_only:
+        say_once(model, "it is an encoder-decoder", *[GRAPH] * is_cuda, *[COMPILING] * compiles)
+    elif own is not None and compiles:
+        say_once(model, "another generate() has been put in place of its own", COMPILING)
     if is_decoder_only:
-        replayer = Replayer(inner, cache, heeds_hooks=is_switched) if is_cuda and not path else None
-        forward = _forward(inner, cache, replayer, visit)
+        replayer = Replayer(inner, cache, is_switched, compiles) if is_cuda or compiles else None
+        if replayer is not None and is_cuda and len(args) <= 2 and not any(map(kwargs.get, OTHER_LOOPS)):
+            ahead = Lookahead(replayer)
+            methods["_get_stopping_criteria"] = ahead.stopping_criteria
+        methods["forward"] = _forward(inner, cache, replayer, ahead, visit)
     try:
         call.may_drop, call.is_running, call.chunk_size = may_drop, True, None
         # A wrapper calls the model itself, and not its twin.
         call.trim = _without_cached if own is not None and is_decoder_only else None
         call.begin = functools.partial(_begin, visit) if is_switched and may_drop else None
-        output = _twin(model, own, path, forward).generate(*args, **kwargs)
+        output = _twin(model, own, path, methods).generate(*args, **kwargs)
     finally:
         call.may_drop, call.is_running, call.begin, call.shift, call.trim = False, False, None, None, None
+        if ahead is not None:
+            ahead.finish()
     if not cache.get_seq_length():
         raise CacheError("The model's generate() did not use the cache that it was given. Use the stock cache.")
     return output
@@ -83,12 +99,16 @@ def _begin(visit: Visit | None, model: Any, cache: ModelCache, prompt: Tensor, a
         visit.begin(model, cache, prompt, arguments)
 
 
-def _forward(model: Any, cache: ModelCache, replayer: Replayer | None, visit: Visit | None) -> Callable[..., Any]:
+def _forward(
+    model: Any, cache: ModelCache, replayer: Replayer | None, ahead: Lookahead | None, visit: Visit | None
+) -> Callable[..., Any]:
     @functools.wraps(model.forward)
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
         if positional or not any(value is cache for value in inputs.values()):
             return model.forward(*positional, **inputs)
+        if ahead is not None and (output := ahead.claim(inputs)) is not None:
+            return output
         if replayer is not None and replayer.is_decode_step(inputs):
             return replayer.step(inputs)
         stops = [] if visit is None else [x for x in visit.stops if x > cache.get_seq_length()]
@@ -109,19 +129,19 @@ def _own_generate(model: nn.Module) -> Callable[..., Any] | None:
     return getattr(own, "without_switch", own)
 
 
-def _twin(model: nn.Module, own: Callable[..., Any] | None, path: str, forward: Callable[..., Any] | None) -> Any:
-    """A shallow copy whose module at `path` has this `forward`. The user's model stays as it is for other threads."""
+def _twin(model: nn.Module, own: Callable[..., Any] | None, path: str, methods: dict[str, Any]) -> Any:
+    """A shallow copy whose module at `path` has these `methods`. The user's model stays as it is for other threads."""
     name, _, rest = path.partition(".")
     twin = object.__new__(type(model))
-    vars(twin).update(vars(model), _compiled_call_impl=None if forward else model._compiled_call_impl)
+    vars(twin).update(vars(model), _compiled_call_impl=None if methods else model._compiled_call_impl)
     vars(twin).pop("generate", None)
     if own is not None:
         vars(twin)["generate"] = own
     if path:
         child = model.get_submodule(name)
-        vars(twin)["_modules"] = model._modules | {name: _twin(child, _own_generate(child), rest, forward)}
-    elif forward is not None:
-        vars(twin)["forward"] = forward
+        vars(twin)["_modules"] = model._modules | {name: _twin(child, _own_generate(child), rest, methods)}
+    else:
+        vars(twin).update(methods)
     return twin
 
 

@@ -146,8 +146,16 @@ class ModelLayer(CacheLayerMixin):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
+        if self.columns.around is None:
+            return self._attend(q, k, v, mask, scale, softcap, sink_logits, write_kv)
+        return self.columns.around(self.index, self._attend, (q, k, v, mask, scale, softcap, sink_logits, write_kv))
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+        scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
+    ) -> Tensor:  # fmt: skip
         if ops.is_recording(k.device):  # `prepare` does the counting
-            valid = None if mask is None else mask[:, -k.shape[2] :]
+            valid = self.columns.replay_valid if mask is None else mask[:, -k.shape[2] :]
             return self.layer.attend_eagerly(q, k, v, valid, scale, softcap, sink_logits, write_kv)
         is_first, valid = self._begin(k, mask, write_kv)
         try:
@@ -173,7 +181,7 @@ class ModelLayer(CacheLayerMixin):
             raise CacheError(
                 "The model does not run the attention layers that its config lists; kvfold cannot follow it."
             )
-        return is_first, None if columns.valid is None else columns.valid.to(k.device)
+        return is_first, columns.replay_valid if columns.valid is None else columns.valid.to(k.device)
 
     def _count(self, tokens: int) -> None:
         columns = self.columns

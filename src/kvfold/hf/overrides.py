@@ -5,12 +5,15 @@ Each override stands, on one model, for the method of its name. With any other c
 
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from ..errors import CacheError, require_int
 from . import inputs, reuse
+
+is_maskless_step = ContextVar("is_maskless_step", default=False)
 
 
 class _Override:
@@ -106,9 +109,16 @@ def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     return {key: x for key, x in prepared.items() if key not in inputs.CACHE_NAMES} | {name: kwargs[name]}
 
 
+def _padding_warning(override: _Override, /, *args: Any, **kwargs: Any) -> None:
+    """GPT-2 and others look for padding in ids that have no mask. That would wait for the GPU, and warn of nothing."""
+    if not is_maskless_step.get():
+        override.__wrapped__(*args, **kwargs)
+
+
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "_prepare_generation_config": _generation_config,
     "_prepare_model_inputs": _model_inputs,
     "_prepare_decoder_input_ids_for_generation": _decoder_inputs,
     "prepare_inputs_for_generation": _step_inputs,
+    "warn_if_padding_and_no_attention_mask": _padding_warning,
 }

@@ -56,18 +56,22 @@ def _eager_cache(options: dict[str, Any]) -> Any:
     return None if torch.compiler.is_compiling() else inputs.cache_in(options)
 
 
+def _is_captured(cache: Any) -> bool:
+    return any(ops.is_recording(x.device) for x in cache.core[0].buffers())
+
+
 def _before(module: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     cache = _eager_cache(options)
     if cache is None:
         return None
     if cache._columns.is_within_pass_of_another(module):
         # That pass may be one that an interrupt left open. Only a capture comes here under the mark.
-        if cache._columns.outer_mark.depth and not any(ops.is_recording(x.device) for x in cache.core[0].buffers()):
+        if cache._columns.outer_mark.depth and not _is_captured(cache):
             cache._columns.outer_mark.require_clear()
         return None
     if options.get("use_cache") is False:
         raise CacheError("With use_cache=False, generate() feeds every token again at each step. Pass use_cache=True.")
-    cache._columns.open_pass(module)
+    cache._columns.open_pass(module, may_be_ahead=cache._call.is_running)
     if (shift := cache._call.shift) is None:
         return None
     return args, options | {"attention_mask": rows.shifted_mask(shift, options["attention_mask"])}
@@ -173,7 +177,7 @@ def _keep_rope_deltas(module: Any, args: Any, options: dict[str, Any], output: A
 
 
 def _before_recurrent(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
-    if (cache := _eager_cache(options)) is not None:
+    if (cache := _eager_cache(options)) is not None and not _is_captured(cache):
         tokens, mask = _tokens_in(module, args, options), options.get("attention_mask")
         shape = None if tokens is None else tokens.shape
         cache._columns.open_recurrence(shape, mask if getattr(mask, "ndim", 0) == 2 else None)
@@ -182,5 +186,5 @@ def _before_recurrent(module: nn.Module, args: Any, options: dict[str, Any]) -> 
 
 
 def _after_recurrent(module: nn.Module, args: Any, options: dict[str, Any], output: Any) -> None:
-    if (cache := _eager_cache(options)) is not None:
+    if (cache := _eager_cache(options)) is not None and not _is_captured(cache):
         cache._columns.close_recurrence()

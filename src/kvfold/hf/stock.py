@@ -27,7 +27,23 @@ def restore(layer: Any, saved: dict[str, Tensor]) -> None:
 
 
 def nbytes(layers: Sequence[Any]) -> int:
-    return sum(_nbytes(x) for layer in layers for x in _tensors(vars(layer)))
+    return sum(map(_nbytes, tensors(layers)))
+
+
+def tensors(layers: Sequence[Any]) -> list[Tensor]:
+    return [x for layer in layers for x in _tensors(vars(layer))]
+
+
+def are_in(layers: Sequence[Any], homes: Sequence[Tensor]) -> bool:
+    return list(map(id, tensors(layers))) == list(map(id, homes))
+
+
+def keep_in(layers: Sequence[Any], homes: Sequence[Tensor]) -> None:
+    """Move the state into tensors whose addresses a graph holds. A reorder or a reset takes it out of them."""
+    if not are_in(layers, homes):
+        pending = iter(homes)
+        for layer in layers:
+            _replace(layer, lambda x: next(pending).copy_(x))
 
 
 def _nbytes(x: Tensor) -> int:
@@ -63,7 +79,7 @@ def leave_inference_mode(layer: Any) -> None:
 def detached_copies(layers: Sequence[Any]) -> dict[int, Tensor]:
     """For the memo of a deepcopy, which refuses tensors that autograd has recorded."""
     with torch.inference_mode(False):
-        return {id(x): x.detach().clone() for layer in layers for x in _tensors(vars(layer))}
+        return {id(x): x.detach().clone() for x in tensors(layers)}
 
 
 def _replace(layer: Any, change: Callable[[Tensor], Tensor]) -> None:

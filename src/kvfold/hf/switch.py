@@ -10,11 +10,11 @@ from typing import Any, Self
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..errors import CacheError, require_int
+from ..errors import CacheError, require_flag, require_int
 from ..io.sizes import parse_bytes
 from ..layer import KVLayer
 from ..policies import Policy
-from . import generation, inputs, latent, patching, steps
+from . import generation, graph, inputs, latent, patching, steps
 from .arguments import CACHE
 from .cache import ModelCache
 from .encoder_decoder import EncoderDecoderModelCache
@@ -43,21 +43,20 @@ def enable(
         switch.last.reused_tokens
 
     With `prefix_cache`, in bytes or as a size, each call starts from the longest prefix of its prompt that an earlier
-    call computed. A caller's own cache, or `use_cache=False`, is respected. It changes this one model, until
-    `kvfold.disable(model)` or the end of a `with` block.
+    call computed. `compile` is as in `kvfold.generate`. A caller's own cache, or `use_cache=False`, is respected. It
+    changes this one model, until `kvfold.disable(model)` or the end of a `with` block.
     """
     limit = parse_bytes(prefix_cache) if isinstance(prefix_cache, str) else prefix_cache
     if limit is not None:
         require_int("prefix_cache", limit, 1)
-    if compile:
-        raise CacheError("compile=True is not supported. Leave it out: decode steps still replay from a CUDA graph.")
+    require_flag("compile", compile)
     if not isinstance(model, nn.Module) or not (found := [x for x in model.modules() if _generates(x)]):
         raise CacheError(f"enable takes a transformers model that has generate(), not {type(model).__name__}.")
     inner: Any = found[0]
     if limit is not None and inner.config.is_encoder_decoder:
         raise CacheError("An encoder-decoder has no prefix to reuse: its encoder reads the whole prompt at once.")
     was_patched = steps.is_watched(inner)
-    switch = Switch(inner, ((format, policy, *args), options), limit)
+    switch = Switch(inner, ((format, policy, *args), options), limit, compile)
     switch._blank = for_model(inner, format, policy, *args, **options)
     switch._outer = None if was_patched else weakref.ref(model)
     if isinstance(previous := vars(inner).get("generate"), _Generate):
@@ -74,6 +73,7 @@ def disable(model: nn.Module) -> None:
         for switch in [x for x in _switches if x._model() is module]:
             switch._turn_off()
         steps.unwatch(module)
+        graph.forget(module)
         latent.restore(module)
         patching.restore_attention(module)
 
@@ -85,9 +85,11 @@ def _generates(module: nn.Module) -> bool:
 class Switch:
     """What `enable` returns. As a context manager, it puts the model back as it was."""
 
-    def __init__(self, model: Any, settings: tuple[tuple[Any, ...], dict[str, Any]], limit: int | None) -> None:
+    def __init__(
+        self, model: Any, settings: tuple[tuple[Any, ...], dict[str, Any]], limit: int | None, compiles: bool = False
+    ) -> None:
         # With a cycle, a deleted model's memory would wait for the garbage collector.
-        self._model, self._settings = weakref.ref(model), settings
+        self._model, self._settings, self._compiles = weakref.ref(model), settings, compiles
         self._store = None if limit is None else PrefixStore(limit)
         self._outer: weakref.ref[nn.Module] | None = None  # to disable at the end of a block
         self._blank: Any = None
@@ -97,10 +99,10 @@ class Switch:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy of the model starts with no cache, and an empty store."""
-        return self._model(), self._settings, self._store and self._store.limit, self._is_on
+        return self._model(), self._settings, self._store and self._store.limit, self._is_on, self._compiles
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Switch.__init__(self, *state[:3])
+        Switch.__init__(self, *state[:3], *state[4:])
         self._is_on = state[3]
 
     def __enter__(self) -> Self:
@@ -146,6 +148,7 @@ class Switch:
                 "Keep the model in a variable for as long as you call it."
             )
         is_passing = not self._is_on or generation.is_running(kwargs)
+        options: dict[str, Any] = {"is_switched": True, "compiles": kwargs.pop("compile", False) or self._compiles}
         if is_passing or _has_other_cache(model, args, kwargs) or not _can_serve(model):
             if not is_passing:
                 self._note(None)
@@ -153,9 +156,9 @@ class Switch:
         with self._turn(model):
             if inputs.cache_in(kwargs) is not None:
                 self._note(next(x for name in inputs.CACHE_NAMES if (x := kwargs.get(name)) is not None))
-                return generation.run(model, previous, args, kwargs, may_drop=False, is_switched=True)
+                return generation.run(model, previous, args, kwargs, may_drop=False, **options)
             cache, visit = self._lease(), None if self._store is None else Visit(self._store)
-            output = generation.run(model, previous, args, kwargs | {CACHE: cache}, visit=visit, is_switched=True)
+            output = generation.run(model, previous, args, kwargs | {CACHE: cache}, visit=visit, **options)
             if visit is not None:
                 visit.end(cache)
             self._note(cache, is_reusable=isinstance(cache, ModelCache))

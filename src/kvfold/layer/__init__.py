@@ -5,7 +5,7 @@ from .conversion import convert
 from .editing import Commit, plan_crop, plan_join, plan_reorder
 from .kind import LayerKind, LayerSpec
 from .layer import KVLayer, read_at, require_fit
-from .writing import plan_prepare, require_pages
+from .writing import is_ready, plan_prepare, require_pages
 
 __all__ = [
     "Commit",
@@ -15,6 +15,7 @@ __all__ = [
     "Mark",
     "changing",
     "convert",
+    "is_ready",
     "plan_crop",
     "plan_join",
     "plan_prepare",

@@ -65,6 +65,13 @@ def plan_prepare(layer: Parts, tokens: int) -> Callable[[], bool]:
     return commit
 
 
+def is_ready(layer: Parts) -> bool:
+    """Whether `prepare(1)` would only count, so that it may as well come after the replay."""
+    store, evictor = layer.store, layer.evictor
+    has_pages = not isinstance(store, PagedStore) or store.room > 0
+    return has_pages and store.longest < store.bounds().limit and (evictor is None or not evictor.is_due(1))
+
+
 def make_room(layer: Parts, spec: LayerSpec, needed: int, query_heads: int | None) -> None:
     store, evictor = layer.store, layer.evictor
     if evictor is not None and spec is not store.spec:

@@ -2,39 +2,53 @@
 
 from typing import Any
 
-import torch
 import triton
 
 from .common import FUSED, INTERPRETED
 
+Grid = tuple[int, int, int]
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(
-    kernel: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...], constants: tuple[Any, ...], **options: int
-) -> None:
-    """`kernel[grid](*arguments, *constants, **options)`. Its int arguments must be in `do_not_specialize`."""
-    if INTERPRETED:
-        kernel[grid](*arguments, *constants, **options)
-        return
-    device = triton.runtime.driver.active.get_current_device()
-    key = (kernel.fn, device, constants, _signature(arguments, False), *options.values())
-    if (compiled := _compiled.get(key)) is not None:
-        compiled[grid](*arguments, *constants)
-    else:
-        _compiled[key] = kernel[grid](*arguments, *constants, **options, **FUSED)
+class Launcher:
+    """For kernels that begin with the same arguments, which are then inspected once."""
+
+    def __init__(self, *shared: Any) -> None:
+        self.shared = shared
+        if not INTERPRETED:
+            driver = triton.runtime.driver.active
+            self.device, self.facts = driver.get_current_device(), _signature(shared, False)
+            self.stream = driver.get_current_stream(self.device)
+
+    def __call__(
+        self, kernel: Any, grid: Grid, own: tuple[Any, ...], constants: tuple[Any, ...], **options: int
+    ) -> None:
+        """`kernel[grid](*shared, *own, *constants, **options)`. Its int arguments must be in `do_not_specialize`."""
+        arguments = (*self.shared, *own, *constants)
+        if INTERPRETED:
+            kernel[grid](*arguments, **options)
+            return
+        key = (kernel.fn, self.device, constants, self.facts, _signature(own, False), *options.values())
+        if (found := _compiled.get(key)) is not None:  # as Inductor launches, with no hooks and so no metadata for them
+            found.run(*grid, self.stream, found.function, found.packed_metadata, None, None, None, *arguments)
+        else:
+            _compiled[key] = kernel[grid](*arguments, **options, **FUSED)
+
+
+def launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...], constants: tuple[Any, ...], **options: int) -> None:
+    Launcher()(kernel, grid, arguments, constants, **options)
 
 
 def _signature(arguments: tuple[Any, ...], is_nested: bool) -> tuple[Any, ...]:
     """All that Triton specializes a kernel on. `do_not_specialize` does not reach into a tuple."""
     facts: list[Any] = []
-    for x in arguments:
+    for x in arguments:  # `isinstance(x, Tensor)` is slow, so that is what remains
         if x is None:
             facts.append(None)
-        elif type(x) is int:
+        elif (kind := type(x)) is int:
             facts.append((x == 1, x % 16 == 0, x < 2**31) if is_nested else x < 2**31)
-        elif isinstance(x, torch.Tensor):
-            facts.append((x.dtype, x.data_ptr() % 16 == 0))
+        elif isinstance(x, tuple):
+            facts.append(_signature(x, True))
         else:
-            facts.append(_signature(x, True) if isinstance(x, tuple) else type(x))
+            facts.append(kind if isinstance(x, (float, bool)) else (x.dtype, x.data_ptr() % 16 == 0))
     return tuple(facts)

@@ -8,7 +8,7 @@ from ..state import Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import plans
 from .addresses import describe
 from .common import strided_chunk
-from .launching import launch
+from .launching import Launcher
 from .merge import merge_kernel
 from .schedule import MOST_LEAD
 from .split import split_kernel
@@ -33,9 +33,10 @@ def step(
     partials = lanes * group * tokens * (programs + 2 * rows) * (spec.v.dim + 4)
     scratch = chunk.q.new_empty(4 * rows + partials, dtype=torch.float32)
     sees_all = tokens == 1 or (k is not None and not spec.window)  # every query sees the same slots
+    launch = Launcher(state, q, k, v, chunk.counts, scratch)
     launch(
         split_kernel, (lanes, -(-group * tokens // plan.rows), programs),
-        (state, q, k, v, chunk.counts, scratch, rows, tokens, capacity, softmax.scale, softmax.softcap),
+        (rows, tokens, capacity, softmax.scale, softmax.softcap),
         (constants, group, lanes, sees_all, plan), num_warps=plan.warps, num_stages=plan.stages,
         launch_pdl=plan.overlaps, maxnreg=plan.registers,
     )  # fmt: skip
@@ -47,7 +48,7 @@ def step(
     limit = bounds.limit if write_kv else None
     launch(
         merge_kernel, (batch * (query_heads * tokens + spec.heads * write_kv), 1, 1),
-        (state, q, k, v, chunk.counts, scratch, softmax.sink_logits, out, lse, rows, tokens, capacity, programs, limit),
+        (softmax.sink_logits, out, lse, rows, tokens, capacity, programs, limit),
         (constants, group, lanes, merge), num_warps=merge.warps, launch_pdl=merge.overlaps,
     )  # fmt: skip
     return Attended(out.transpose(1, 2), None if lse is None else lse.transpose(1, 2))

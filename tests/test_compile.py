@@ -1,0 +1,190 @@
+"""`compile=True`. Most tests leave the parts unfused, since it is the tracing that is ours."""
+
+import copy
+import functools
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import kvfold
+from kvfold import CacheError
+from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
+from oracle import DEVICE
+
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16,
+    "v_head_dim": 16, "first_k_dense_replace": 2,
+}  # fmt: skip
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The functions that were given to the compiler."""
+    given = []
+    monkeypatch.setattr("kvfold.hf.program.fuse", lambda function, device: given.append(function) or function)
+    return given
+
+
+def generate_compiled(model):
+    return functools.partial(kvfold.generate, model, compile=True)
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(x.message) for x in caught if "kvfold" in str(x.message)]
+
+
+def test_the_fused_step_gives_the_models_own_logits():
+    model, inputs = tiny(num_hidden_layers=3), prompt(9)
+    wanted = run(eager(model).generate, inputs)
+    for steps in (10, 11):  # the first call's first step is the traced one
+        cache = kvfold.for_model(model, "exact")
+        assert_same_run(run(generate_compiled(model), inputs, cache), wanted, 2e-3)
+        assert cache.compiled_steps == steps
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "options"),
+    [
+        ("llama", {}, {"num_beams": 3}),
+        ("llama", {}, {"output_hidden_states": True, "do_sample": True}),
+        ("gpt2", {"head_dim": None}, {}),
+        ("gemma2", MIXED, {}),
+        ("gemma3_text", MIXED, {}),
+        ("qwen3_5_text", HYBRID, {}),
+        ("qwen3_5_text", HYBRID, {"num_beams": 2}),
+        ("deepseek_v3", LATENT, {}),
+    ],
+)
+def test_a_traced_step_is_the_eager_one(compiled, model_type, config, options):
+    model, inputs, runs = tiny(model_type, **config), prompt(20, 13), []
+    for generate in (model.generate, generate_compiled(model), generate_compiled(model)):
+        torch.manual_seed(1)
+        cache = kvfold.for_model(model, "fp8" if config is LATENT else "int4")
+        runs.append(run(generate, inputs, cache, new=16, **options))
+        assert_same_run(runs[-1], runs[0], tolerance=1e-5)
+    torch.testing.assert_close(runs[-1].hidden_states, runs[0].hidden_states)
+    assert cache.compiled_steps == 15
+    assert cache._record.read(cache._batch, 35).equal(runs[0].past_key_values._record.read(cache._batch, 35))
+
+
+def test_all_layers_and_all_caches_share_three_parts(compiled):
+    model = tiny(num_hidden_layers=6)
+    for format, policy in (("int4", None), ("exact", kvfold.Streaming(68, interval=4))):
+        inputs, (ours, theirs) = prompt(70), (kvfold.for_model(model, format, policy) for _ in range(2))
+        assert_same_run(run(generate_compiled(model), inputs, ours), run(model.generate, inputs, theirs), 1e-5)
+    assert len(compiled) == 3
+
+
+def test_the_switch_compiles_and_follows_the_weights_and_adapters(compiled):
+    peft, inputs = pytest.importorskip("peft"), prompt(9)
+    model = peft.get_peft_model(tiny(), peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    twin, switch = copy.deepcopy(model), kvfold.enable(model, "exact", prefix_cache="1MB", compile=True)
+
+    def scale(x):
+        with torch.no_grad():
+            x.get_input_embeddings().weight.mul_(1.5)
+
+    for change in (lambda x: None, scale, lambda x: x.base_model.disable_adapter_layers()):
+        change(model), change(twin)
+        assert_same_run(run(model.generate, inputs), run(twin.generate, inputs), 2e-3)
+        assert switch.last.compiled_steps >= 10
+
+
+def test_a_call_can_ask_the_switch_to_compile(compiled):
+    model = tiny()
+    switch = kvfold.enable(model)
+    for generate, steps in ((generate_compiled(model), 10), (model.generate, 0)):
+        run(generate, prompt(9))
+        assert switch.last.compiled_steps == steps
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, functools.partial(torch.autocast, DEVICE, torch.bfloat16)])
+def test_a_call_may_come_in_another_mode(compiled, mode):
+    model, inputs = tiny(), prompt(9)
+    for _ in range(2):
+        with mode():
+            wanted = run(model.generate, inputs, kvfold.for_model(model, "int8"))
+            assert_same_run(run(generate_compiled(model), inputs, cache := kvfold.for_model(model, "int8")), wanted)
+    assert cache.compiled_steps == 11
+
+
+def reads(module, x):
+    return x * (2 if x.sum() > 0 else 1)
+
+
+def lists(module, x):
+    return x * (2 if x.flatten().tolist()[0] > 0 else 1)
+
+
+def counts(module, x):
+    return x + module.calls.add_(0.01)
+
+
+def hides(module, x):
+    """As a C++ extension does."""
+    out = x.clone()
+    with torch._C._DisableTorchDispatch():
+        out.mul_(-3)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [(reads, "reads"), (lists, "reads"), (counts, "own tensors"), (hides, "cannot see")],
+)
+def test_a_model_that_cannot_be_compiled_says_so_once_and_runs(compiled, quirk, cause):
+    model, inputs = tiny(), prompt(9)
+    mlp = model.model.layers[0].mlp
+    mlp.register_buffer("calls", torch.zeros((), device=DEVICE))
+    mlp.forward = lambda x: quirk(mlp, type(mlp).forward(mlp, x))
+    wanted = run(model.generate, inputs, kvfold.for_model(model, "int8"))
+
+    def twice():
+        for _ in range(2):
+            mlp.calls.zero_()
+            assert_same_run(run(generate_compiled(model), inputs, cache := kvfold.for_model(model, "int8")), wanted)
+            assert cache.compiled_steps == 0
+
+    (message,) = warnings_of(twice)
+    assert "compiling" in message and cause in message
+
+
+def test_a_failing_compiler_harms_nothing(monkeypatch):
+    def fail(*args):
+        raise RuntimeError("No working C++ compiler found.\nMore")
+
+    monkeypatch.setattr("kvfold.hf.program.fuse", lambda *args: fail)
+    model, inputs, runs = tiny("qwen3_5_text", **HYBRID), prompt(9), []
+    (message,) = warnings_of(lambda: runs.append(run(generate_compiled(model), inputs, kvfold.for_model(model))))
+    assert message.endswith("No working C++ compiler found.")
+    assert_same_run(runs[0], run(model.generate, inputs, kvfold.for_model(model)))
+
+
+def test_hooks_are_still_called_and_a_call_without_a_cache_says_why(compiled):
+    model, seen = tiny(), []
+    model.model.norm.register_forward_hook(lambda *args: seen.append(1))
+    (message,) = warnings_of(lambda: run(generate_compiled(model), prompt(9), kvfold.for_model(model)))
+    assert "hooks" in message and len(seen) == 12
+    (message,) = warnings_of(lambda: run(generate_compiled(model), prompt(9)))
+    assert "no cache" in message
+    with pytest.raises(CacheError, match="True or False"):
+        kvfold.generate(model, **prompt(9), compile="yes")
+
+
+def test_a_full_cache_refuses_and_a_deleted_model_is_freed(compiled):
+    model = tiny()
+    cache = kvfold.for_model(model, max_tokens=16)
+    with pytest.raises(CacheError, match=r"16.*17"):
+        run(generate_compiled(model), prompt(9), cache)
+    cache.crop(-1)
+    assert cache.core[0].lengths == [15]
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
