@@ -57,8 +57,8 @@ def in_vllm(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
         additional_config={"kvfold_profile": str(folder / "profile")},
     )  # fmt: skip
     options = {"trace_decode_token_ids": forced, "logprobs": wanted.shape[1], "flat_logprobs": True}
-    # The other request runs out of room before this one, or after it.
-    longer, shorter = other + other[: shapes.forced // 8], other[: -shapes.forced // 8]
+    # The other request runs out of room before this one, or never: then this one's blocks all stay in the cache.
+    longer, shorter = other + other[: shapes.forced // 8], other[: -shapes.forced]
     for case, others in zip(CASES, ([], [], [longer], [shorter]), strict=True):
         result = generate(llm, [*others, prompt], len(forced), **options)[-1]
         flat = result.outputs[0].logprobs

@@ -33,8 +33,9 @@ def main():
     )
     builder, seen = BatchBuilder(SimpleNamespace(num_kv_heads=HEADS), ["layer"], config, cpu), set()
     table = torch.zeros(SLOTS, 129, dtype=torch.int32)
-    for counts in ([1, 1, 1, 1, 300], [1, 1, 1, 50, 64], [1, 1, 2], [1, 1, 1, 5, 16], [1] * 8):
-        batch = builder.build(0, steps_of([1000] * len(counts), table[: len(counts)], counts, is_prefilling=True))
+    later = [1, 1, 1, 50, 300], [1, 1, 2], [1, 1, 1, 5, 16], [1] * 8
+    for held, counts in [(0, [1, 1, 1, 1, 2]), *((1000, x) for x in later)]:
+        batch = builder.build(0, steps_of([held] * len(counts), table[: len(counts)], counts, is_prefilling=True))
         q, k, v = torch.zeros(sum(counts), 6 * HEADS, DIM, dtype=torch.bfloat16).split([4 * HEADS, HEADS, HEADS], 1)
         impl.forward(None, q, k, v, blocks, batch, torch.zeros_like(q))
         print("compiled:", *sorted(name for name, _ in {(x.name, x.hash) for x in compiled} - seen))

@@ -10,7 +10,9 @@ MIXED = ["sliding_attention", "full_attention"]
 
 
 def test_chunked_prefill_beside_decode_steps(start, batches):
-    start(tiny(), max_num_batched_tokens=200).check(text(100), text(530), text(3), text(250), text(90), new=9)
+    engine = start(tiny(), max_num_batched_tokens=200)
+    engine.check(text(100), text(530), text(3), text(250), text(90), new=9)
+    assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling
     counts = [{count > 1 for *_, count in batch} for batch in batches]
     assert {True, False} in counts
     assert any(held and count > 16 for batch in batches for *_, held, count in batch)

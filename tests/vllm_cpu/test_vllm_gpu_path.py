@@ -143,7 +143,21 @@ def test_all_memory_is_there_when_vllm_measures_and_its_trial_cache_can_be_freed
     assert memory() is None
 
 
-def test_one_mixed_batch_compiles_all_that_later_ones_need():
+def test_vllms_warm_ups_for_a_gpu_leave_nothing_behind(start, batches, monkeypatch):
+    from vllm.v1.worker.gpu import warmup
+
+    # The interpreter cannot run vLLM's top-k kernel.
+    monkeypatch.setattr(warmup.SamplingParams, "for_sampler_warmup", lambda: warmup.SamplingParams(temperature=0))
+    engine = start(tiny(), max_logprobs=20)
+    worker = engine.llm.llm_engine.model_executor.driver_worker.worker
+    for run in (warmup.warmup_kernels, warmup.run_kv_cache_sizing_warmup):
+        run(worker.model_runner, worker.execute_model, worker.sample_tokens)
+    assert max(count for batch in batches for *_, count in batch) > 1000
+    engine.llm.llm_engine.model_config.max_logprobs = -1
+    engine.check(text(1), text(30), text(300))
+
+
+def test_a_warm_up_with_no_history_compiles_all_that_later_batches_need():
     """For an H100, at Llama-3.1-8B's shape. While Triton compiles, no request is served."""
     script = Path(__file__).with_name("compile_plugin.py")
     # Without the rig, which would turn the interpreter on.

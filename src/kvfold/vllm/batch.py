@@ -56,6 +56,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         windows = [layer.sliding_window for layer in self.layers]
         pages = -(-max(windows) // BLOCK_SIZE) + 1 if all(windows) else 0
         self.ring = torch.zeros(most, pages, dtype=torch.int32, device=device)
+        self.has_prefilled = False
 
     def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **options: Any) -> Batch:
         rows, is_arriving = self._rows(common_attn_metadata)
@@ -109,6 +110,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         # Every request would wait while Triton compiled more variants: for a table that is not aligned, as a copy is,
         # and of the decode kernels for each size of a short chunk.
         part = self._part(rows._replace(quantized_end=rows.lengths), table.clone(), first, rows.lengths, columns)
+        if not self.has_prefilled:  # this is vLLM's warm-up, which has no history but must compile its kernels too
+            part, self.has_prefilled = part._replace(bounds=Bounds(0, max(part.bounds.longest, 1))), True
         return part._replace(ragged=part.ragged._replace(most=max(part.ragged.most, FEW + 1)))
 
     def _part(self, rows: Rows, table: Tensor, first: int, read_lengths: np.ndarray, columns: Tensor) -> Part:

@@ -12,7 +12,9 @@ class PlainCpu(CpuPlatform):
     def check_and_update_config(cls, config):
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False
+        runs_ahead = config.scheduler_config.async_scheduling  # a GPU's default, which vLLM's CPU platform turns off
         super().check_and_update_config(config)
+        config.scheduler_config.async_scheduling = runs_ahead
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
