@@ -51,10 +51,11 @@ def in_vllm(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
     job.await_turn()
     wanted = torch.load(folder / "wanted")
     # vLLM's null block and both prompts. When either needs a new block, the second request is preempted.
+    # Scheduling ahead would preempt it before its newest block is cached, and so hide the case at the edge.
     llm = start(
         job, model, BLOCK, 2 * shapes.blocks + 1, dtype="bfloat16" if ON_GPU else "float32", max_num_seqs=2,
         max_model_len=(shapes.blocks + 1) * BLOCK, max_logprobs=-1, enable_trace_replay=True,
-        additional_config={"kvfold_profile": str(folder / "profile")},
+        additional_config={"kvfold_profile": str(folder / "profile")}, async_scheduling=False,
     )  # fmt: skip
     options = {"trace_decode_token_ids": forced, "logprobs": wanted.shape[1], "flat_logprobs": True}
     # The other request runs out of room before this one, or never: then this one's blocks all stay in the cache.

@@ -103,6 +103,16 @@ def test_serve_adds_its_flags_to_the_users(served, tmp_path):
         assert given.additional_config == {"a": 1, "kvfold_profile": str(profile)}
 
 
+def test_serve_keeps_the_options_in_a_config_file(served, tmp_path):
+    (profile := tmp_path / "profile").write_text("read by vLLM's workers")
+    (file := tmp_path / "vllm.yaml").write_text(
+        "max-num-seqs: 8\nkv-cache-dtype: kvfold_k8v4\nadditional-config: {a: 1}"
+    )
+    given, _ = served("model", "--config", file, "--profile", profile)
+    assert (given.kv_cache_dtype, given.attention_backend, given.max_num_seqs) == ("kvfold_k8v4", "CUSTOM", 8)
+    assert given.additional_config == {"a": 1, "kvfold_profile": str(profile)}
+
+
 def test_serve_says_so_if_it_cannot_calibrate(served, tmp_path):
     tiny().config.save_pretrained(tmp_path)
     given, err = served(tmp_path)
@@ -117,6 +127,7 @@ def test_serve_says_so_if_it_cannot_calibrate(served, tmp_path):
         (["model", "--kv-cache-dtype", "fp8"], "kvfold_int4, kvfold_k8v4, kvfold_int8, not fp8"),
         (["model", "--attention-backend", "FLASHINFER"], "leave out --attention-backend FLASHINFER"),
         (["model", "--additional-config", "[1]"], "must be a JSON object"),
+        (["model", "--config", "missing.yaml"], "Cannot read --config missing.yaml"),
         (["model", "--profile", "missing"], "missing"),
     ],
 )

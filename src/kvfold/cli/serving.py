@@ -22,6 +22,8 @@ def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
     if model.startswith("-"):
         raise CacheError(f"The model comes first, as in: kvfold serve MODEL {model} ...")
     given = _read(arguments)
+    if "--config" in given:  # vLLM would let the options that are added here override the file's
+        given = _read(_from_file(given["--config"])) | given
     if (dtype := given.get("--kv-cache-dtype")) not in (None, *FORMATS):
         raise CacheError(f"--kv-cache-dtype must be one of {', '.join(FORMATS)}, not {dtype}.")
     if (backend := given.get("--attention-backend", "CUSTOM")).upper() != "CUSTOM":
@@ -42,9 +44,19 @@ def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
 def _read(arguments: list[str]) -> dict[str, str]:
     """Those of vLLM's options that matter here."""
     parser = argparse.ArgumentParser("kvfold serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
-    for name in (*DEFAULTS, EXTRA, "--revision", "--download-dir"):
+    for name in (*DEFAULTS, EXTRA, "--config", "--revision", "--download-dir"):
         parser.add_argument(name, f"--{name[2:].replace('-', '_')}", dest=name, metavar="VALUE")
     return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value is not None}
+
+
+def _from_file(path: str) -> list[str]:
+    require_version()
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    try:
+        return list(FlexibleArgumentParser().load_config_file(path))
+    except Exception as error:  # vLLM passes on whatever opening or parsing it raised
+        raise CacheError(f"Cannot read --config {path}: {str(error).splitlines()[0]}") from error
 
 
 def _json_object(text: str) -> dict[str, object]:
