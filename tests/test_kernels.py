@@ -132,15 +132,22 @@ def test_a_query_is_not_disturbed_by_the_others_of_its_tile(kernels):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")
+@pytest.mark.parametrize("has_openmp", [True, False])
 @pytest.mark.parametrize(("threads", "layout"), [(1, Growable()), (2, Ring(5000)), (3, Growable(token_major=True))])
-def test_numba_shares_a_long_row_among_no_more_threads_than_torch_has(monkeypatch, threads, layout):
+def test_numba_shares_a_long_row_among_no_more_threads_than_torch_has(monkeypatch, has_openmp, threads, layout):
     from kvfold.ops.numba import launching
 
+    if has_openmp and not launching.OPENMP:
+        pytest.skip("this torch has other threads")
     KVLayer("int8")(*tokens(1))
-    used, attend = set(), launching._compiled[launching.attend]
+    used, (alone, shared, address) = [1], launching._compiled[launching.step]
+    on_new_threads = launching.on_new_threads
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setitem(launching._compiled, launching.attend, lambda *args: (used.add(args[-2:]), attend(*args)))
+    monkeypatch.setattr(launching, "OPENMP", launching.OPENMP * has_openmp)
+    monkeypatch.setattr(launching, "on_new_threads", lambda *args: (used.append(args[2]), on_new_threads(*args)))
+    noting = alone, lambda *args: (used.append(args[3]), shared(*args)), address
+    monkeypatch.setitem(launching._compiled, launching.step, noting)
     layer = KVLayer("int4", layout)
     layer.append(*tokens(6000, heads=(16, 2), dim=64)[1:])
     check_write(layer, *tokens(4, heads=(16, 2), dim=64), softcap=9.0)
-    assert len(used) == threads
+    assert max(used) == threads

@@ -87,7 +87,7 @@ def test_the_real_intrinsics_compile_for_avx512_with_vnni(tmp_path):
         assert re.search(rf"{instruction}\s.*%zmm", assembly), instruction
 
 
-@pytest.mark.parametrize("kernel", ["attend", "merge", "store", "unpack"])
+@pytest.mark.parametrize("kernel", ["step", "unpack"])
 def test_the_kernels_compile_for_aarch64(generic, kernel):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -97,7 +97,7 @@ def test_the_kernels_compile_for_aarch64(generic, kernel):
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     assembly = machine.emit_assembly(module)
-    assert re.search(r"fmla\s+v\d+\.4s" if kernel == "attend" else r"\bret\b", assembly)
+    assert re.search(r"fmla\s+v\d+\.4s" if kernel == "step" else r"\bret\b", assembly)
 
 
 # The rest runs in the subprocess.
@@ -310,9 +310,9 @@ def compile_attend():
 
     with mock.patch.object(operations, "launch") as launch:
         layer_of("int8")(*tokens(1))
-    arguments = next(call.args[3:] for call in launch.call_args_list if call.args[0] is launching.attend)
-    launching.attend.compile(signature := tuple(map(typeof, (*arguments, 0, 1))))
-    return launching.attend.inspect_asm(signature)
+    arguments = next(call.args[3:] for call in launch.call_args_list if call.args[0] is launching.step)
+    launching.step.compile(signature := tuple(map(typeof, (*arguments, 0, 1))))
+    return launching.step.inspect_asm(signature)
 
 
 def main(jobs):
@@ -335,7 +335,7 @@ def main(jobs):
             step.reset_mock()
             check()
             assert step.called
-    for name in ("attend", "merge", "store", "unpack") if "save" in jobs else ():
+    for name in ("step", "unpack") if "save" in jobs else ():
         (source,) = getattr(launching, name).inspect_llvm().values()
         (folder / f"{name}.ll").write_text(source)
 

@@ -35,14 +35,15 @@ class Call(NamedTuple):
     tokens: int
     group: int
     heads: int  # of all sequences
-    splits: int
-    width: int  # of a row in a partial: the wider head size, rounded up to PADDED
-    partials: int  # for each job and each four queries, `quad_floats` floats
-    sink_logits: int
-    out: int
-    lse: int
-    scale: float
-    softcap: float  # 0 for none
+    # A store has no use for the rest.
+    splits: int = 0
+    width: int = 0  # of a row in a partial: the wider head size, rounded up to PADDED
+    partials: int = 0  # for each job and each four queries, `quad_floats` floats
+    sink_logits: int = 0
+    out: int = 0
+    lse: int = 0
+    scale: float = 0.0
+    softcap: float = 0.0  # 0 for none
 
 
 def quad_floats(width: int) -> int:

@@ -3,17 +3,22 @@
 import math
 
 import numpy as np
+from numba import types
 from numpy import float32 as f32
 
-from ..state import GAIN, INSETS, MAX_DIM, MEAN, SIGN
-from . import simd
+from ..state import GAIN, MAX_DIM, MEAN, SIGN
+from . import packing, simd
 from .memory import E4M3, FP16, FP32, INT8, UINT4, UINT8, Layer, Vectors, indexed
-from .simd import LANES, bytes_, floats, fma, from_bits, inner, ints, save, splat, stack, to_bits
+from .simd import INT, LANES, bytes_, floats, fma, from_bits, inner, ints, operation, save, splat, stack, to_bits
 
 TINY = f32(2.0**-126)
 WIDEST = MAX_DIM
 # Keys and values are read in turns, in bursts too short for the CPU to fetch ahead by itself.
 AHEAD = 4096
+
+_butterflies, _find_ends = map(operation(types.void(INT, INT, INT)), (packing.butterflies, packing.find_ends))
+_try_insets = operation(types.void(INT, INT, types.float32, types.float32, types.float32, INT))(packing.try_insets)
+_write_codes = operation(types.void(INT, INT, types.float32, types.float32, INT, INT))(packing.write_codes)
 
 
 @inner
@@ -73,16 +78,13 @@ def decode_one(x: Vectors, index: int, out: int) -> None:
 @inner
 def encode(x: Vectors, vector: int) -> None:
     """Pack the fp32 vector as the first of `x`. One that holds a NaN or an infinity gets a NaN scale."""
-    y, out = floats(vector), bytes_(x.codes)
-    low, high, poison = y[0], y[0], f32(0)
-    for i in range(x.dim):
-        low, high, poison = min(low, y[i]), max(high, y[i]), poison + (y[i] - y[i])
-    for i in range(x.size):
-        out[i] = 0
+    y, out, room = floats(vector), bytes_(x.codes), stack(WIDEST)
+    _find_ends(vector, x.dim, room)
+    low, high, poison = floats(room)[0], floats(room)[1], floats(room)[2]
     if x.element == E4M3:
         scale = max(max(high, -low) / f32(448), TINY)
-        for i in range(x.dim):
-            out[i] = _fp8_bits(y[i] / scale)
+        for i in range(x.size):
+            out[i] = _fp8_bits(y[i] / scale) if i < x.dim else 0
         floats(x.scales)[0] = scale + poison
     elif x.element == INT8:
         low, high = min(low, f32(0)), max(high, f32(0))
@@ -99,9 +101,8 @@ def encode(x: Vectors, vector: int) -> None:
             low, high = _narrow(vector, x.dim, low, high, top)
         low = from_bits((to_bits(low) + (0x8000 if bits < 8 else 0xFFFF * (low < 0))) & -0x10000)
         scale = from_bits((to_bits(max((high - low) / top, TINY)) + (0x8000 if bits < 8 else 0xFFFF)) & -0x10000)
-        for i in range(x.size * 8 // bits):
-            code = _round(((y[i] if i < x.dim else f32(0)) - low) / scale, f32(0), top)
-            out[i * bits >> 3] |= np.int32(code) << (i * bits & 7)
+        _write_codes(vector, x.dim, low, scale, bits, room)
+        simd.copy(x.codes, room, x.size)
         ints(x.scales)[0] = to_bits(low) | (to_bits(scale) >> 16 if poison == 0 else 0x7FC0)
 
 
@@ -121,28 +122,13 @@ def _fp8_bits(x: f32) -> int:
 
 @inner
 def _narrow(vector: int, dim: int, low: f32, high: f32, top: f32) -> tuple[f32, f32]:
-    step, y = max((high - low) / top, TINY), floats(stack(WIDEST))
-    middle = f32(0)
-    for i in range(dim):
-        y[i] = (floats(vector)[i] - low) / step
-        middle += y[i]
-    middle /= f32(dim)
-    least, slope, centre = f32(np.inf), f32(0), f32(0)
+    step, sums = max((high - low) / top, TINY), stack(14)
+    _try_insets(vector, dim, low, step, top, sums)
+    middle, spread, least, slope, centre = floats(sums)[0], floats(sums)[1], f32(np.inf), f32(0), f32(0)
     for trial in range(4):
-        below, above = f32(INSETS[trial // 2]), f32(INSETS[trial % 2])
-        size = f32(1) - (below + above) / top
-        error, total, spread, agreement = f32(0), f32(0), f32(0), f32(0)
-        for i in range(dim):
-            code, off = _round((y[i] - below) / size, f32(0), top), y[i] - middle
-            miss = code * size + below - y[i]
-            error, total, spread, agreement = (
-                error + miss * miss,
-                total + code,
-                spread + off * off,
-                agreement + (code - top * f32(0.5)) * off,
-            )
-        if error < least:
-            least, slope, centre = error, spread / max(agreement, f32(1e-6)), total / f32(dim)
+        found = floats(sums + 8 + 12 * trial)
+        if found[0] < least:
+            least, slope, centre = found[0], spread / max(found[2], f32(1e-6)), found[1] / f32(dim)
     low += step * (middle - slope * centre)
     return low, low + step * slope * top
 
@@ -156,6 +142,9 @@ def stats_row(layer: Layer, head: int, row: int) -> int:
 @inner
 def rotate(vector: int, dim: int, block: int) -> None:
     x, span = floats(vector), 1
+    if block >= 8:
+        _butterflies(vector, dim, block)
+        span = block
     while span < block:
         for start in range(0, dim, 2 * span):
             for i in range(start, start + span):

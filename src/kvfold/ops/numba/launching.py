@@ -1,9 +1,7 @@
 """The compiled entry points, and their division among threads."""
 
 import hashlib
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +11,29 @@ from numba import njit, typeof
 
 from .attend import Call, attend_job, merge_head
 from .copies import store_head, unpack_head
-from .memory import Layer, Tokens
-from .threads import together
+from .memory import Layer
+from .threads import OPENMP, on_new_threads, on_openmp
 
 Kernel = Any
-_compiled: dict[Kernel, Callable[..., int]] = {}
+# What a launch of `step` does. Beside a short step, each launch is slow, so one can do all three.
+ATTEND, MERGE, STORE = 1, 2, 4
+# For each kernel: its compiled form, `_share` compiled for its arguments, and its address.
+_compiled: dict[Kernel, tuple[Callable[..., int], Callable[..., int], int]] = {}
 
 
-def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel, Kernel]:
+def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel]:
     """Numba's disk cache notices changes to this file and to closures, so `stamp` stands for the other files."""
     entry = njit(cache=on_disk, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
     @entry
-    def attend(layer: Layer, call: Call, start: int, stop: int) -> int:
-        for job in range(start, stop):
+    def step(layer: Layer, call: Call, work: int, start: int, stop: int) -> int:
+        """The jobs are heads, but for ATTEND alone, which may split them."""
+        for job in range(start, stop if work & ATTEND else start):
             attend_job(layer, call, job)
-        return stamp
-
-    @entry
-    def merge(layer: Layer, call: Call, start: int, stop: int) -> int:
-        for head in range(start, stop):
+        for head in range(start, stop if work & MERGE else start):
             merge_head(layer, call, head)
-        return stamp
-
-    @entry
-    def store(layer: Layer, k: Tokens, v: Tokens, counts: int, tokens: int, start: int, stop: int) -> int:
-        for head in range(start, stop):
-            store_head(layer, k, v, counts, tokens, head)
+        for head in range(start, stop if work & STORE else start):
+            store_head(layer, call.q, call.k, call.v, call.counts, call.tokens, call.group, head)
         return stamp
 
     @entry
@@ -58,36 +52,39 @@ def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel, Ke
             unpack_head(layer, positions, sharing, tokens, is_key, np.float32(largest), out, head)
         return stamp
 
-    return attend, merge, store, unpack
+    @entry
+    def share(openmp: int, kernel: int, jobs: int, threads: int, arguments: tuple[Any, ...]) -> int:
+        on_openmp(openmp, kernel, jobs, threads, arguments)
+        return stamp
+
+    return step, unpack, share
 
 
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("state.py")]
 _STAMP = int(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8], 16)
 try:
-    attend, merge, store, unpack = _entry_points(_STAMP, on_disk=True)
+    step, unpack, _share = _entry_points(_STAMP, on_disk=True)
 except RuntimeError:  # no folder can be written to, as in a read-only container
-    attend, merge, store, unpack = _entry_points(_STAMP, on_disk=False)
+    step, unpack, _share = _entry_points(_STAMP, on_disk=False)
 
 
 def threads_for(nanoseconds: int) -> int:
-    """Waking a thread pays only for about a fifth of a millisecond of work."""
-    return max(min(torch.get_num_threads(), nanoseconds // 200_000), 1)
+    """A further thread pays for about 25 microseconds of work; one that must be started first, for 200."""
+    return max(min(torch.get_num_threads(), nanoseconds // (25_000 if OPENMP else 200_000)), 1)
 
 
 def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:
-    """The calling thread is one of the `threads`."""
+    """The kernel takes the arguments and a range of jobs, and returns an int. The caller is one of the `threads`."""
     if kernel not in _compiled:  # working out the arguments' types takes longer than a short step
-        _compiled[kernel] = kernel.compile(tuple(map(typeof, (*arguments, 0, jobs))))
-    kernel, threads = _compiled[kernel], min(threads, jobs)
-    if threads <= 1:
-        kernel(*arguments, 0, jobs)
-        return
-    spans = deque((jobs * i // threads, jobs * (i + 1) // threads) for i in range(threads))
-
-    def work() -> None:
-        # Fewer threads may come than were asked for, so each takes spans until none is left.
-        with suppress(IndexError):
-            while True:
-                kernel(*arguments, *spans.popleft())
-
-    together(work, threads)
+        kinds = tuple(map(typeof, (*arguments, 0, jobs)))
+        compiled = kernel.compile(kinds)
+        result = kernel.overloads[kinds]
+        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+        _compiled[kernel] = compiled, _share.compile(tuple(map(typeof, (0, 0, 0, 0, arguments)))), address
+    alone, shared, address = _compiled[kernel]
+    if threads <= 1 or jobs <= 1:
+        alone(*arguments, 0, jobs)
+    elif OPENMP:
+        shared(OPENMP, address, jobs, min(threads, jobs), arguments)
+    else:
+        on_new_threads(alone, jobs, min(threads, jobs), arguments)

@@ -71,6 +71,7 @@ class Layer(NamedTuple):
     page_bits: int
     limit: int
     advances: int
+    measures: int  # whether a write settles the statistics
 
 
 class Tokens(NamedTuple):
@@ -103,7 +104,7 @@ def _layer(spec: Spec, page: tuple[int, int], capacity: int, limit: int, advance
     return Layer(
         _half(spec.k, heads, *places[:4]), _half(spec.v, heads, *places[4:8]), lengths, ends, limits, table,
         quant_stats, residual_index, stats_index, spec.heads, spec.sinks, spec.recent, spec.window, spec.pinned,
-        capacity, size.bit_length() - 1, limit, int(advances),
+        capacity, size.bit_length() - 1, limit, int(advances), int(bool(quant_stats) and not spec.fixed_stats),
     )  # fmt: skip
 
 

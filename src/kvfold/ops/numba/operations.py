@@ -1,19 +1,21 @@
 """Tensors to addresses and back. Each function has a twin of the same name in `ops.reference`."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..reference.store import settle_stats
 from ..state import EXACT, Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import launching
 from .attend import Call, quad_floats
-from .launching import launch, threads_for
-from .memory import Layer, address, describe_layer, describe_tokens
+from .launching import ATTEND, MERGE, STORE, launch, threads_for
+from .memory import address, describe_layer, describe_tokens
 from .runs import PADDED
 
 # Rough nanoseconds for one channel: attended by four queries, and packed or unpacked.
-ATTENDING, PACKING = 0.2, 10
+ATTENDING, PACKING = 0.2, 3
+_CPU = torch.device("cpu")
 
 
 def step(
@@ -21,17 +23,21 @@ def step(
 ) -> Attended:
     q, k, v, counts, ragged = chunk = _dense(chunk)
     assert q is not None
-    spec, (outer, query_heads, columns, _), tokens = storage.spec, q.shape, chunk.tokens
-    heads, group = len(sequences.lengths) * spec.heads, query_heads // spec.heads
+    spec, (outer, query_heads, columns, _) = storage.spec, q.shape
+    tokens, dim = columns if ragged is None else ragged.most, spec.v.dim
+    heads, group = sequences.lengths.shape[0] * spec.heads, query_heads // spec.heads
     layer = describe_layer(storage, sequences, bounds.limit)
-    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, spec.v.dim) // PADDED) * PADDED
+    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, dim) // PADDED) * PADDED
     threads = threads_for(int(heads * min(bounds.longest, layer.capacity) * quads * 2 * width * ATTENDING))
-    # Each thread takes a run of the jobs, so uneven heads give every thread a range of every head.
-    splits = threads if not sequences.even_heads else 1 if heads % threads == 0 else -(-4 * threads // heads)
-    partials = torch.empty(heads * splits * quads * quad_floats(width), dtype=torch.float32, device="cpu")
-    make = partials.new_empty if ragged is None else partials.new_zeros
-    out = make(outer, columns, query_heads, spec.v.dim)
-    lse = make(outer, columns, query_heads) if softmax.returns_lse else None
+    # Uneven heads give every thread a range of every head. Even ones are cut until the threads get about as many.
+    splits = min(threads // math.gcd(heads, threads), -(-4 * threads // heads)) if sequences.even_heads else threads
+    partials = torch.empty(heads * splits * quads * quad_floats(width), dtype=torch.float32, device=_CPU)
+    # Tokens lie before heads. A view of that would be one more of torch's operations, each slow beside a short step.
+    strides = columns * query_heads * dim, dim, query_heads * dim, 1
+    out = torch.empty_strided((outer, query_heads, columns, dim), strides, dtype=torch.float32, device=_CPU)
+    lse = out.new_zeros(outer, columns, query_heads).transpose(1, 2) if softmax.returns_lse else None
+    if ragged is not None:
+        out.zero_()
     sink_logits = None if softmax.sink_logits is None else softmax.sink_logits.float()
     call = Call(
         describe_tokens(q, ragged), describe_tokens(q if k is None else k, ragged),
@@ -39,25 +45,22 @@ def step(
         splits, width, partials.data_ptr(), address(sink_logits), out.data_ptr(), address(lse), softmax.scale,
         softmax.softcap or 0.0,
     )  # fmt: skip
-    launch(launching.attend, heads * splits, threads, layer, call)
-    launch(launching.merge, heads, 1, layer, call)
-    if write_kv:
-        _store(storage, sequences, chunk, bounds, layer)
-    return Attended(out.to(q.dtype).transpose(1, 2), None if lse is None else lse.transpose(1, 2))
+    if threads == 1:
+        launch(launching.step, heads, 1, layer, call, ATTEND | MERGE | STORE * write_kv)
+    else:
+        launch(launching.step, heads * splits, threads, layer, call, ATTEND)
+        launch(launching.step, heads, threads, layer, call, MERGE | STORE * write_kv)
+    return Attended(out if q.dtype is torch.float32 else out.to(q.dtype), lse)
 
 
 def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
-    _store(storage, sequences, _dense(chunk), bounds, describe_layer(storage, sequences, bounds.limit))
-
-
-def _store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds, layer: Layer) -> None:
-    _, k, v, counts, ragged = chunk
+    layer = describe_layer(storage, sequences, bounds.limit)
+    q, k, v, counts, ragged = chunk = _dense(chunk if layer.measures else Chunk(None, *chunk[1:]))
     assert k is not None and v is not None
-    settle_stats(storage, sequences, chunk, bounds)  # only for a sequence's first tokens
-    launch(
-        launching.store, len(sequences.lengths) * layer.heads, threads_for(2 * k.numel() * PACKING), layer,
-        describe_tokens(k, ragged), describe_tokens(v, ragged), address(counts), chunk.tokens,
-    )  # fmt: skip
+    heads, group = len(sequences.lengths) * layer.heads, 0 if q is None else q.shape[1] // layer.heads
+    queries, keys, values = (describe_tokens(x, ragged) for x in (k if q is None else q, k, v))
+    call = Call(queries, keys, values, 1, address(counts), chunk.tokens, group, heads)
+    launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer, call, STORE)
 
 
 def unpack(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -79,5 +82,12 @@ def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype
 
 
 def _dense(chunk: Chunk) -> Chunk:
-    q, k, v = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in chunk[:3])
-    return Chunk(q, k, v, None if chunk.counts is None else chunk.counts.int().contiguous(), chunk.ragged)
+    q, k, v, counts, ragged = chunk
+    if (
+        counts is None
+        and (q is None or q.stride(3) == 1)
+        and (k is None or v is None or k.stride(3) == v.stride(3) == 1)
+    ):
+        return chunk
+    q, k, v = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    return Chunk(q, k, v, None if counts is None else counts.int().contiguous(), ragged)

@@ -86,6 +86,7 @@ def copy(e: Emitter, target: Value, source: Value, size: Value) -> None:
 prefetch = operation(types.void(INT))(Emitter.prefetch)
 load, save = operation(V(INT))(Emitter.load), operation(types.void(INT, V))(Emitter.store)
 splat = operation(V(types.float32))(lambda e, x: x.view(F32).repeat(LANES))
+add = operation(V(V, V))(lambda e, x, y: x + y)
 subtract = operation(V(V, V))(lambda e, x, y: x - y)
 multiply = operation(V(V, V))(lambda e, x, y: x * y)
 fma = operation(V(V, V, V))(lambda e, x, y, z: x.fma(y, z))
