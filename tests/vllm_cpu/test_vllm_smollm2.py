@@ -14,9 +14,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from huggingface_hub import snapshot_download
 
-import vllm_peer
+import vllm_quality
 from kvfold.cli import DEFAULT_MODEL
 from models import tiny
+from vllm_engine import OURS, Job
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,7 @@ def served(command, monkeypatch):
 def test_serve_calibrates_once_and_answers_chats(smollm2, served, tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     note = "The grass is green and the sky is blue. " * 17 + "My dog is called Biscuit. "
-    note += "The grass is green and the sky is blue. " * 6
+    note += "The grass is green and the sky is blue. " * 11
     options = ["--dtype=float32", "--enforce-eager", "--kv-cache-memory-bytes=64M", "--max-num-seqs=2"]
     options += ["--enable-prompt-tokens-details", "--distributed-executor-backend=uni"]
     with serving(smollm2, log := tmp_path / "log", *options) as chat:
@@ -126,10 +127,7 @@ def test_serve_refuses_bad_arguments(command, arguments, cause):
 
 def test_decode_steps_are_about_as_good_as_for_models_also_after_a_hit_and_a_preemption(tmp_path):
     """The benchmark's own measure. Over its 16 small steps, a KL is too noisy for a tighter bound."""
-    shapes, profile = vllm_peer.SMALL, tmp_path / "profile"
-    wanted, theirs = vllm_peer.in_transformers(DEFAULT_MODEL, shapes, profile)
-    ours = vllm_peer.quality("kvfold_int4", None, shapes, DEFAULT_MODEL, profile, wanted)
+    arguments = Job(OURS), vllm_quality.SMALL, DEFAULT_MODEL, tmp_path
+    theirs, ours = dict(vllm_quality.in_transformers(*arguments))["kl"], dict(vllm_quality.in_vllm(*arguments))
     assert (ours["tokens_hit"], ours["preemptions"]) == (256, 2)
-    # Most of these steps directly follow the loss of every exact recent token, which costs about ten times the KL.
-    assert ours["kl_after_preemption_at_edge"] < 25 * theirs.pop("kl_after_preemption_at_edge"), ours
-    assert all(ours[case] < 3 * kl for case, kl in theirs.items()), (ours, theirs)
+    assert all(ours[case] < 3 * theirs for case in vllm_quality.CASES), (ours, theirs)
