@@ -151,3 +151,28 @@ def test_numba_shares_a_long_row_among_no_more_threads_than_torch_has(monkeypatc
     layer.append(*tokens(6000, heads=(16, 2), dim=64)[1:])
     check_write(layer, *tokens(4, heads=(16, 2), dim=64), softcap=9.0)
     assert max(used) == threads
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")
+def test_numba_follows_memory_that_moves_under_a_tensor():
+    layer = KVLayer("int4", Static(200))
+    layer.append(*tokens(100)[1:])
+    for x in layer.buffers():
+        check_write(layer, *tokens(1))
+        x.share_memory_()  # as sending the layer to another process does
+    check_write(layer, *tokens(1))
+
+
+@pytest.mark.parametrize("case", ["no queries", "zero queries", "few keys", "NaN key", "infinite query", "far from 0"])
+def test_both_back_ends_measure_unusual_tokens_alike(kernels, case):
+    count = 7 if case == "few keys" else 600
+    q, k, v = tokens(count, heads=(4, 2), dim=24)
+    if case == "NaN key":
+        k[0, 0, 9, 1] = torch.nan
+    elif case == "infinite query":
+        q[0, 1, 9, 1] = torch.inf
+    q, k = {"no queries": (None, k), "zero queries": (q * 0, k), "far from 0": (q, k + 1e3)}.get(case, (q, k))
+    layers = [KVLayer(Format("int8", recent=2), Static(count), backend=name) for name in (kernels, "reference")]
+    for layer in layers:
+        layer.append(k, v, q=q)
+    torch.testing.assert_close(layers[0].frame, layers[1].frame, rtol=1e-4, atol=1e-5)

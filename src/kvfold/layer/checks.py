@@ -54,7 +54,7 @@ def keys_and_values(k: object, v: object, token_axis: int) -> tuple[Tensor, Tens
     """Both, with their heads first."""
     if not (token_axis == 2 and isinstance(k, Tensor) and isinstance(v, Tensor) and k.ndim == v.ndim == 4):
         k, v = heads_first("k", k, token_axis), heads_first("v", v, token_axis)
-    if k.shape[:3] != v.shape[:3]:
+    if k.shape != v.shape and k.shape[:3] != v.shape[:3]:  # slicing a shape is slow
         raise CacheError(
             f"k and v differ in shape: {list(k.shape[:3])} and {list(v.shape[:3])} (batch, heads, tokens)."
         )

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 
 import torch
 
@@ -15,6 +16,7 @@ from .backend import Backend
 
 BACKENDS = ("reference", "triton", "numba")
 _AS_IT_IS = nullcontext()
+_type_of = cache(attrgetter("type"))  # torch builds the string anew each time
 
 
 @cache
@@ -51,7 +53,7 @@ def load(name: str) -> Backend:
 
 def is_recording(device: torch.device) -> bool:
     """True while a CUDA graph is captured or a program is exported: the host's counts do not apply."""
-    return torch.compiler.is_exporting() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_exporting() or (_type_of(device) == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def is_transformed() -> bool:
@@ -62,7 +64,7 @@ def is_transformed() -> bool:
 
 def running_on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, and autocast would round the fp32 arithmetic."""
-    kind = device.type
+    kind = _type_of(device)
     is_elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
     is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     return _switched(device, is_elsewhere) if is_elsewhere or is_autocast else _AS_IT_IS

@@ -19,7 +19,7 @@ from .addresses import (
 )
 from .backend import Backend
 from .gradients import tracked, without_backward
-from .state import FEW, Attended, Bounds, Chunk, Partial, Ragged, Sequences, Softmax, Spec, Storage
+from .state import EXACT, FEW, Attended, Bounds, Chunk, Partial, Ragged, Sequences, Softmax, Spec, Storage
 
 # The most history that is decoded at once.
 BLOCK_BYTES = 2**26
@@ -43,6 +43,8 @@ def attend(
         return backend.step(storage, sequences, chunk, softmax, bounds, write_kv)
 
     spec, tokens = storage.spec, q.shape[2] if ragged is None else ragged.most
+    if tokens == 1 and spec.k.kind != EXACT:
+        return backend.step(storage, sequences, chunk, softmax, bounds, write_kv)
     may_use_sdpa = k is not None and ragged is None and (backend.PREFERS_SDPA or tokens > FEW)
     fits_sdpa, end, lse = may_use_sdpa and _suits_sdpa(q, spec, softmax), bounds.longest + tokens, None
     sees_all = not spec.window or end <= spec.window

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .state import AFFINE, EXACT, FP8, Coding, Side, Spec, Storage
+from .state import AFFINE, EXACT, FP8, Coding, LastingStorage, Side, Spec, Storage
 
 # The width and dtype of each part of a token's record, by names such as "key_codes".
 Fields = Mapping[str, tuple[int, torch.dtype]]
@@ -51,4 +51,4 @@ def storage_of(spec: Spec, tensors: Mapping[str, Tensor]) -> Storage:
     get = tensors.get
     keys = Side(tensors["key_codes"], get("key_scales"), get("key_zeros"), get("key_exact"))
     values = Side(tensors["value_codes"], get("value_scales"), get("value_zeros"), get("value_exact"))
-    return Storage(spec, keys, values, get("frame"))
+    return LastingStorage(spec, keys, values, get("frame"))

@@ -10,7 +10,7 @@ These are named tuples so that Triton takes their parts as kernel arguments. Tri
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -84,6 +84,15 @@ class Storage(NamedTuple):
     k: Side
     v: Side
     quant_stats: Tensor | None  # dense fp32 [any, heads, 6, widest dim]
+
+
+class LastingStorage(Storage):
+    """One that is passed again and again. A back end may keep in `note` what it has worked out from the tensors."""
+
+    note: Any = None
+
+    def __getstate__(self) -> None:
+        """A copy has no note."""
 
 
 class Sequences(NamedTuple):

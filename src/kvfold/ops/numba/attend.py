@@ -72,7 +72,8 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
     in_place = has_plain_codes(layer.k.packed) and has_plain_codes(layer.v.packed)
     in_place &= count * call.group <= MOST_QUERIES and not call.softcap
-    for source in range(3 if split == 0 else 1):
+    _start_sums(call, job, count)
+    for source in range(0 if quantized_end > layer.sinks else 1, 3 if split == 0 else 1):
         _load_queries(layer, call, job, count, source)
         if source == 0:
             keys, values, begin, stop = layer.k.packed, layer.v.packed, split * size, min(split * size + size, end)
@@ -123,17 +124,22 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
 
 
 @inner
+def _start_sums(call: Call, job: int, count: int) -> None:
+    for index in range((count * call.group + 3) // 4):
+        quad = _quad(call, job, index)
+        for at in range(0, 4 * _quad_floats(call.width), 4 * LANES):
+            save(quad + at, splat(0.0))
+        for lane in range(4):
+            floats(quad + 4 * ROWS * call.width + ROW_MAX)[lane] = -1e38
+
+
+@inner
 def _load_queries(layer: Layer, call: Call, job: int, count: int, source: int) -> None:
-    """In base 2, and for packed keys rotated as they were. The first source also starts the sums."""
+    """In base 2, and for packed keys rotated as they were."""
     head, dim, width = job % call.heads, layer.k.packed.dim, call.width
     for query in range((count * call.group + 3) // 4 * 4 if source < 2 else 0):
         quad, lane = _quad(call, job, query // 4), query % 4
         fields = floats(quad + 4 * (ROWS * width + lane))
-        if source == 0 and lane == 0:
-            for i in range(_quad_floats(width)):
-                floats(quad)[i] = 0
-        if source == 0:
-            fields[ROW_MAX // 4] = -1e38
         vector, shift, total = quad + 4 * (QUERIES + lane) * width, f32(0), 0.0
         if query < count * call.group:
             query_head = head % layer.heads * call.group + query % call.group

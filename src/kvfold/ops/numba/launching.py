@@ -12,6 +12,7 @@ from numba import njit, typeof
 from .attend import Call, attend_job, merge_head
 from .copies import store_head, unpack_head
 from .memory import Layer
+from .records import layer_at
 from .threads import OPENMP, on_new_threads, on_openmp
 
 Kernel = Any
@@ -26,8 +27,9 @@ def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel]:
     entry = njit(cache=on_disk, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
     @entry
-    def step(layer: Layer, call: Call, work: int, start: int, stop: int) -> int:
+    def step(record: int, call: Call, work: int, start: int, stop: int) -> int:
         """The jobs are heads, but for ATTEND alone, which may split them."""
+        layer = layer_at(record)
         for job in range(start, stop if work & ATTEND else start):
             attend_job(layer, call, job)
         for head in range(start, stop if work & MERGE else start):
@@ -70,7 +72,8 @@ except RuntimeError:  # no folder can be written to, as in a read-only container
 
 def threads_for(nanoseconds: int) -> int:
     """A further thread pays for about 25 microseconds of work; one that must be started first, for 200."""
-    return max(min(torch.get_num_threads(), nanoseconds // (25_000 if OPENMP else 200_000)), 1)
+    worth = nanoseconds // (25_000 if OPENMP else 200_000)
+    return 1 if worth < 2 else min(torch.get_num_threads(), worth)
 
 
 def launch(kernel: Kernel, jobs: int, threads: int, *arguments: Any) -> None:

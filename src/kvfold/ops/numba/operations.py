@@ -11,6 +11,7 @@ from . import launching
 from .attend import Call, quad_floats
 from .launching import ATTEND, MERGE, STORE, launch, threads_for
 from .memory import address, describe_layer, describe_tokens
+from .records import record_of
 from .runs import PADDED
 
 # Rough nanoseconds for one channel: attended by four queries, and packed or unpacked.
@@ -26,7 +27,7 @@ def step(
     spec, (outer, query_heads, columns, _) = storage.spec, q.shape
     tokens, dim = columns if ragged is None else ragged.most, spec.v.dim
     heads, group = sequences.lengths.shape[0] * spec.heads, query_heads // spec.heads
-    layer = describe_layer(storage, sequences, bounds.limit)
+    layer = record_of(storage, sequences, bounds.limit)
     quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, dim) // PADDED) * PADDED
     threads = threads_for(int(heads * min(bounds.longest, layer.capacity) * quads * 2 * width * ATTENDING))
     # Uneven heads give every thread a range of every head. Even ones are cut until the threads get about as many.
@@ -46,21 +47,21 @@ def step(
         softmax.softcap or 0.0,
     )  # fmt: skip
     if threads == 1:
-        launch(launching.step, heads, 1, layer, call, ATTEND | MERGE | STORE * write_kv)
+        launch(launching.step, heads, 1, layer.at, call, ATTEND | MERGE | STORE * write_kv)
     else:
-        launch(launching.step, heads * splits, threads, layer, call, ATTEND)
-        launch(launching.step, heads, threads, layer, call, MERGE | STORE * write_kv)
+        launch(launching.step, heads * splits, threads, layer.at, call, ATTEND)
+        launch(launching.step, heads, threads, layer.at, call, MERGE | STORE * write_kv)
     return Attended(out if q.dtype is torch.float32 else out.to(q.dtype), lse)
 
 
 def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
-    layer = describe_layer(storage, sequences, bounds.limit)
+    layer = record_of(storage, sequences, bounds.limit)
     q, k, v, counts, ragged = chunk = _dense(chunk if layer.measures else Chunk(None, *chunk[1:]))
     assert k is not None and v is not None
-    heads, group = len(sequences.lengths) * layer.heads, 0 if q is None else q.shape[1] // layer.heads
+    heads, group = len(sequences.lengths) * k.shape[1], 0 if q is None else q.shape[1] // k.shape[1]
     queries, keys, values = (describe_tokens(x, ragged) for x in (k if q is None else q, k, v))
     call = Call(queries, keys, values, 1, address(counts), chunk.tokens, group, heads)
-    launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer, call, STORE)
+    launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer.at, call, STORE)
 
 
 def unpack(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
