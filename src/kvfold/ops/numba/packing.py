@@ -15,12 +15,12 @@ def butterflies(e: Emitter, vector: Value, dim: Value, block: Value) -> None:
             x = x.fma(signs, x.pick(lane ^ span for lane in range(8)))
         e.store(vector + at, x)
     for level in e.loop(0, (block - 1).call("llvm.ctpop.i64") - 3, 1):
-        span = block.like(32) << level
+        apart = block.like(32) << level
         for pair in e.loop(0, dim * 2, 32):
-            first = vector + pair + (pair & span * -1)
-            x, y = e.load(first, lanes=8), e.load(first + span, lanes=8)
+            first = vector + pair + (pair & apart * -1)
+            x, y = e.load(first, lanes=8), e.load(first + apart, lanes=8)
             e.store(first, x + y)
-            e.store(first + span, x - y)
+            e.store(first + apart, x - y)
 
 
 def find_ends(e: Emitter, vector: Value, dim: Value, out: Value) -> None:
