@@ -181,13 +181,16 @@ def test_each_gpu_launches_the_kernel_that_was_compiled_for_it(monkeypatch):
     pytest.importorskip("triton")
     from kvfold.ops.triton import launching
 
-    driver, calls = SimpleNamespace(), []
+    driver, calls = SimpleNamespace(get_current_stream=lambda device: 0), []
 
     class Kernel:
         """With no device it is the source, which compiles."""
 
         def __init__(self, device=None):
-            self.fn, self.device = Kernel, device
+            self.fn, self.device, self.function, self.packed_metadata = Kernel, device, None, None
+
+        def run(self, *args):
+            calls.append(self.device)
 
         def __getitem__(self, grid):
             return lambda *args, **options: calls.append(self.device) or Kernel(driver.get_current_device())

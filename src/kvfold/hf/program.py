@@ -13,8 +13,9 @@ from .tracing import UNSEEN, Attention, Operation, Slot, Tracer
 
 # Each takes seconds to compile. A model usually has three: before its first attention, between two, and after its last.
 MOST_PARTS = 12
-# The tuning also turns a product with one row into a reduction, which fuses with its neighbours.
-GPU_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
+# The tuning also turns a product with one row into a reduction, which fuses with its neighbours. A combo kernel is
+# one launch for several that do not depend on each other, such as the three projections.
+GPU_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True, "combo_kernels": True}
 
 
 class CannotCompile(Exception):
@@ -63,7 +64,11 @@ class Program:
     def _run(self, given: Sequence[Tensor], attend: Callable[..., Tensor], is_fused: bool) -> Any:
         values = dict(enumerate(given)) | self.constants
         # The trace has autocast's casts already, and any other mode would compile the parts again.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False, cache_enabled=False),
+        ):
             for part, attention in itertools.zip_longest(self.parts, self.attentions):
                 results = (part.fused if is_fused else part.plain)(*[values[index] for index in part.inputs])
                 values.update(zip(part.outputs, results, strict=True))
