@@ -24,7 +24,6 @@ from kvfold.bench.machine import describe
 from results import PUBLISHED, Result, Row, save
 from vllm_engine import FP8, FULL, INT4, ON_GPU, OURS, Job, Measures
 
-# In this order, each finds room for its cache once those before it have ended.
 CACHES = OURS, FP8, FULL, INT4
 WAITING = "waiting"
 

@@ -3,7 +3,8 @@
 import math
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -58,15 +59,15 @@ def measure(job: Job, shapes: Shapes) -> Measures:
 
 
 def _start(job: Job, config: Any, shapes: Shapes) -> Any:
-    """Four models fit on the GPU, but not with their caches. So each waits, compiled, before it makes its own."""
+    """Four models fit on the GPU, but not with a cache. So each waits, compiled, and takes its memory in its turn."""
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     compile_model = UniProcExecutor.determine_available_memory
 
     def compile_and_wait(executor: Any) -> Any:
         available = compile_model(executor)
-        torch.cuda.empty_cache()
-        job.await_turn()
+        with _without_weights(executor.collective_rpc(lambda worker: worker.get_model())[0]):
+            job.await_turn()
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
         return available
@@ -83,6 +84,19 @@ def _start(job: Job, config: Any, shapes: Shapes) -> Any:
             max_model_len=longest, max_num_seqs=shapes.slots, max_num_batched_tokens=min(8192, longest),
             distributed_executor_backend="uni", compilation_config={"max_cudagraph_capture_size": 32},
         )  # fmt: skip
+
+
+@contextmanager
+def _without_weights(model: torch.nn.Module) -> Iterator[None]:
+    """They come back as vLLM's dummy loader makes them."""
+    weights = [(x, x.untyped_storage().nbytes()) for x in model.parameters() if x.ndim == 2]
+    for x, _ in weights:
+        x.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    yield
+    for x, size in weights:
+        x.untyped_storage().resize_(size)
+        x.data.uniform_(-1e-3, 1e-3)
 
 
 def _seconds(llm: Any, prompts: list[list[int]], new: int) -> float:

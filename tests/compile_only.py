@@ -79,6 +79,8 @@ def main(capability):
     if capability != 120:
         keys = torch.zeros(1, 2, 80, 128, dtype=BF16)
         kvfold.ops.load("triton").apply_rope(keys, torch.zeros(1, 2, 80), torch.ones(64), False)
+        real = torch.ones(1, 40, dtype=torch.bool)
+        kvfold.ops.load("triton").peak_weights(keys[:, :, :40], keys, real[None], real, Softmax(1.0))
     for kernel in compiled:
         print(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"]), kernel.metadata.enable_fp_fusion)
 

@@ -353,3 +353,25 @@ def test_a_graph_outlives_the_autocast_that_it_was_captured_in():
         litter = [torch.full_like(x, torch.nan, dtype=BF16) for x in model.parameters()]
     assert_same_run(*runs, tolerance=0)
     assert cache.captures == 1 and litter
+
+
+@pytest.mark.parametrize("format", ["int4", "exact"])
+def test_a_repeated_launch_follows_every_change_of_the_call(format):
+    layer, twin = (KVLayer(format, Static(512)) for _ in range(2))
+
+    def shifted(x):
+        return torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+
+    calls = [
+        lambda q, k, v: ((q, k, v), {}),
+        lambda q, k, v: ((q, k, v), {"scale": 0.1}),
+        lambda q, k, v: ((shifted(q), k, v), {}),
+        lambda q, k, v: ((q, k.repeat_interleave(2, 3)[..., ::2], v), {}),
+        lambda q, k, v: ((q, k, v), {"valid": torch.rand(2, 1, device="cuda") < 0.7}),
+        lambda q, k, v: ((q, k, v), {"sink_logits": torch.randn(q.shape[1], device="cuda")}),
+    ]
+    for step in range(140):
+        args, options = calls[step // 3 % len(calls)](*tokens(1, 2, dtype=BF16))
+        assert torch.equal(layer(*args, **options), twin(*args, **options))
+        twin.store.view()[0].note = None
+    assert layer.store.view()[0].note is not None and layer.lengths == twin.lengths

@@ -13,6 +13,7 @@ import published
 from kvfold import RKV, Auto, KeyDiff, KVLayer, Policy, Rotary, SnapKV, Streaming, ops
 from kvfold.eviction.selection import select
 from kvfold.ops import reference
+from kvfold.ops.state import Softmax
 from oracle import DEVICE, captured, cut, tokens
 
 SIX_KEYS = [(1, 0), (2, 0), (0, 1), (-1, 0), (3, 4), (1, 0)]
@@ -119,7 +120,10 @@ def test_score_kernels_match_their_twins(count, queries, group, dim, strongest):
     reach = torch.randint(-1, count + 1, (2, 1, queries), device=DEVICE)
     inverse = torch.where(torch.arange(count, device=DEVICE) < count * 0.8, 1 / k.norm(dim=3), 0)
     shifts = torch.randint(100, k.shape[:3], device=DEVICE)
+    held, counted = torch.rand(2, 1, count, device=DEVICE) < 0.8, torch.rand(2, queries, device=DEVICE) < 0.8
+    softmax = Softmax(0.3, 5.0 if strongest else None)
     for name, arguments in (
+        ("peak_weights", (q, torch.cat([k, q[:, :1]], 2), held, counted, softmax)),
         ("received", (q, k, reach, 0.3, group if strongest else 1, 1 + count % 2)),
         ("alignment", (k, inverse)),
         ("apply_rope", (k, shifts, torch.rand(k.shape[3] // 2, device=DEVICE), False)),

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense"}
-SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope"}
+SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])

@@ -19,14 +19,14 @@ from .timing import TOLERANCE, Row, require_close
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     model, (tokens, steps) = random_llama(device, small), (512, 4) if small else (1_000_000, 128)
     config, on_gpu, clock = model.config, device.type == "cuda", Clock(None)
-    decode(model, Setting("int4", "compiled" if on_gpu else "graph"), torch.ones(1, 205, device=device).long(), 200)
+    decode(model, Setting("int4", "graph" if small else "compiled"), torch.ones(1, 205, device=device).long(), 200)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     cache = fill(model, for_model(model, "int4"), 1, tokens)
 
     ids = torch.randint(1, config.vocab_size, (1, tokens + 1), device=device)
     options: dict[str, Any] = {"max_new_tokens": steps + 1, "logits_processor": [clock], CACHE: cache}
-    generate(model, ids, attention_mask=torch.ones_like(ids), do_sample=False, compile=on_gpu, **options)
+    generate(model, ids, attention_mask=torch.ones_like(ids), do_sample=False, compile=not small, **options)
     peak = torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None
 
     layer = cache.core[-1]

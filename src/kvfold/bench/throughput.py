@@ -3,7 +3,8 @@
 Only settings that keep facts are timed: int4, and int4 with `Auto` and a profile at the facts suite's share of the
 tokens. Random weights have no retrieval heads, so the profile is given: a quarter of the heads keep nearly every token.
 Caches are filled with random tensors, and rows share no page. The 256 timed steps include graph capture and every
-eviction. `error` compares one layer's attention afterwards with SDPA over what it holds.
+eviction; the stock cache has neither, and runs 64. `error` compares one layer's attention afterwards with SDPA over
+what it holds.
 """
 
 import functools
@@ -48,11 +49,11 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         batch = 2 if device.type != "cuda" or small else int(_room(device, make) * share)
         while True:
             try:
-                times, error, size = _run(model, make(), batch, seen, steps)
+                times, error, size = _run(model, make(), batch, seen, steps // 4 if is_stock else steps)
                 break
             except torch.OutOfMemoryError:
                 batch -= max(batch // 32, 1)
-        speed, usual = batch * steps / sum(times), statistics.median(times)
+        speed, usual = batch * len(times) / sum(times), statistics.median(times)
         best = max(best, speed) if is_stock else best
         evicting = [] if policy is None else times[policy.interval - 1 :: policy.interval]
         yield {

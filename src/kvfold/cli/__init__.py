@@ -105,7 +105,16 @@ class Suite(enum.StrEnum):
 
 
 # These start new processes or download a model, and most take many minutes on a CPU.
-SLOW = (Suite.startup, Suite.cpu, Suite.switch_cpu, Suite.quality, Suite.eviction, Suite.endless, Suite.facts)
+SLOW = (
+    Suite.overheads,
+    Suite.startup,
+    Suite.cpu,
+    Suite.switch_cpu,
+    Suite.quality,
+    Suite.eviction,
+    Suite.endless,
+    Suite.facts,
+)
 
 
 @app.command()
@@ -240,9 +249,7 @@ def serve(
 
 @app.command()
 def bench(
-    suites: Annotated[
-        list[Suite] | None, typer.Argument(show_default="all but startup, cpu, quality, eviction, endless and facts")
-    ] = None,
+    suites: Annotated[list[Suite] | None, typer.Argument(show_default="the quick ones")] = None,
     json: Json = False,
     small: Annotated[bool, typer.Option("--small", help="Small shapes, as on a machine without a GPU.")] = False,
 ) -> None:

@@ -56,7 +56,9 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
     if handle.uses < 0:
         raise CacheError("The model attends one layer's keys more often than its config says; kvfold cannot follow it.")
     device = q.device
-    q = q.to(k.device, k.dtype if torch.is_autocast_enabled(device.type) else None)
+    is_near = device == k.device  # even a `to` that does nothing is slow beside a step
+    if not is_near or q.dtype != k.dtype:
+        q = q.to(k.device, k.dtype if torch.is_autocast_enabled(device.type) else None)
     padding = mask.padding if isinstance(mask, LazyMask) else None
 
     positions = options.get("position_ids")
@@ -77,4 +79,4 @@ def _attend(previous: str, module: nn.Module, q: Tensor, handle: Handle, mask: A
         out = latent.attend(module, q, handle, padding, scale)
     else:
         out = compiled.attend(entry, q, k, v, padding, scale, softcap, sink_logits, write_kv=handle.uses == 0)
-    return out.transpose(1, 2).to(device).contiguous(), None
+    return (out if is_near else out.to(device)).transpose(1, 2).contiguous(), None

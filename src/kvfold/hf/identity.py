@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -83,7 +84,7 @@ def _varying_ropes(config: Any) -> list[dict[str, Any]]:
 def take_sample(decoder: nn.Module) -> Sample:
     """It never waits for the device."""
     adapters: dict[str, list[float]] = {}
-    weights = list(_weights(decoder, "", adapters))
+    weights = _weights(decoder, "", adapters)
     others = [name for name, x in weights if x.ndim == 2 and not _is_always_sampled(name)]
     spread = set(others[:: max(len(others) // OTHER_WEIGHTS, 1)])
     groups: dict[object, dict[str, Tensor]] = {}
@@ -104,17 +105,15 @@ def _is_always_sampled(name: str) -> bool:
     return "att" in name or "adapter" in name
 
 
-def _weights(module: Any, prefix: str, adapters: dict[str, list[float]]) -> Iterator[tuple[str, Tensor]]:
+def _weights(module: Any, prefix: str, adapters: dict[str, list[float]]) -> list[tuple[str, Tensor]]:
     """The weights in use, under names that depend neither on PEFT's wrappers nor on what an adapter is called."""
     if is_adapted(module):
-        yield from _adapted_weights(module, prefix, adapters)
-        return
-    for name, x in module._parameters.items():
-        if x is not None:
-            yield prefix + name, x
+        return list(_adapted_weights(module, prefix, adapters))
+    found = [(prefix + name, x) for name, x in module._parameters.items() if x is not None]
     for name, child in module._modules.items():
         if child is not None:
-            yield from _weights(child, f"{prefix}{name}.", adapters)
+            found += _weights(child, f"{prefix}{name}.", adapters)
+    return found
 
 
 def _adapted_weights(module: Any, prefix: str, adapters: dict[str, list[float]]) -> Iterator[tuple[str, Tensor]]:
@@ -135,7 +134,13 @@ def _adapted_weights(module: Any, prefix: str, adapters: dict[str, list[float]])
 
 
 def is_adapted(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names")
+    return _is_adapter(type(module))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_adapter(kind: type) -> bool:
+    """`hasattr` is slow where it fails, and every call walks the whole model."""
+    return hasattr(kind, "adapter_layer_names")
 
 
 def foreign_hooks(model: nn.Module) -> list[int]:

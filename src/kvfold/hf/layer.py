@@ -103,7 +103,7 @@ class ModelLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if key_states.dtype != value_states.dtype and torch.is_autocast_enabled(key_states.device.type):
             key_states = key_states.to(value_states.dtype)  # RoPE leaves keys in fp32
-        if self.config._attn_implementation.startswith(PREFIX):
+        if (vars(self.config).get("_attn_implementation_internal") or "").startswith(PREFIX):  # the property is slow
             if self.is_checked and not self.columns.unwritten:
                 self._require_model(key_states)
             handle = Handle(self, key_states, value_states)

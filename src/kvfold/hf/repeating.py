@@ -93,7 +93,7 @@ def score(plan: Plan, cache: ModelCache, ids: Tensor, places: list[int], progres
     is_shown = console.is_terminal if progress is None else progress
     for start in track(range(0, ids.shape[1], size), "Scoring", console=console, transient=True, disable=not is_shown):
         fed, positions = ids[:, max(start - LEAD, 0) : start + size], torch.arange(start, start + size, device=device)
-        stretch = torch.where(positions < lengths, positions, -1)[:, : ids.shape[1] - start]
+        stretch, real = torch.where(positions < lengths, positions, -1)[:, : ids.shape[1] - start], fed >= 0
 
         def note(
             place: int,
@@ -101,17 +101,17 @@ def score(plan: Plan, cache: ModelCache, ids: Tensor, places: list[int], progres
             k: Tensor,
             softmax: Any,
             start: int = start,
-            fed: Tensor = fed,
+            real: Tensor = real,
             stretch: Tensor = stretch,
         ) -> None:
             if place in places:
                 found = compression.repeat_scores(
-                    cache.core[place], q, k, fed.to(q.device) >= 0, stretch.to(q.device), softmax
+                    cache.core[place], q, k, real.to(q.device), stretch.to(q.device), softmax
                 )
                 if place not in scores:
                     scores[place] = found.new_full((*k.shape[:2], ids.shape[1]), -torch.inf)
                 own = scores[place][:, :, start : start + found.shape[2]]
-                own.copy_(own.maximum(found))  # layers that share these keys all have a say
+                own.clamp_(min=found)  # layers that share these keys all have a say
 
         positions = lengths + torch.arange(fed.shape[1], device=device)
         plan.decoder(

@@ -26,9 +26,6 @@ from .layer import KVLayer
 from .paged import PagedStore
 from .store import Settings, Store
 
-# The most logits that are held at once.
-LOGITS = 2**25
-
 
 def protected(layer: KVLayer) -> tuple[int, int]:
     """The first and the newest tokens that always stay. A residual token must be among them."""
@@ -48,31 +45,16 @@ def repeat_scores(layer: KVLayer, q: Tensor, k: Tensor, real: Tensor, stretch: T
     `q` and `k` are the repeat's, and `real` [batch, queries] says which of those count. Each softmax is over the sinks,
     the stretch and the repeat alone.
     """
-    store, (batch, heads, tokens, _) = layer.store, k.shape
-    sinks = torch.arange(Policy.sinks, device=q.device).expand(batch, -1)
+    store, backend = layer.store, layer.operations
+    sinks = torch.arange(Policy.sinks, device=q.device)
     positions = torch.cat([torch.where(sinks < stretch[:, :1], sinks, -1), stretch], 1)
     with ops.running_on(q.device):
-        if layer.evictor is None:
-            slots = decoded.if_held(positions[:, None], store)
-        else:
+        if layer.evictor is not None:
             slots = slots_of(positions, _held_positions(layer))
-        keys = torch.cat([layer.operations.unpack_side(*store.view(), slots, k.dtype, True), k], 2).flatten(0, 1)
-        causal = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril()
-        seen = torch.cat(
-            [(slots >= 0)[:, :, None].expand(-1, heads, tokens, -1), causal.expand(batch, heads, -1, -1)], 3
-        )
-        grouped, real = q.unflatten(1, (heads, -1)).flatten(0, 1) * softmax.scale, real.repeat_interleave(heads, 0)
-        size, scores = max(LOGITS // (grouped.shape[1] * tokens * keys.shape[1]), 1), []
-        for x, own, visible, counted in zip(
-            *(x.split(size) for x in (grouped, keys, seen.flatten(0, 1), real)), strict=True
-        ):
-            logits = (x.flatten(1, 2) @ own.mT).unflatten(1, x.shape[1:3])
-            if softmax.softcap is not None:
-                logits = (logits / softmax.softcap).tanh() * softmax.softcap
-            weights = logits.masked_fill_(~visible[:, None], -torch.inf).log_softmax(3, dtype=torch.float32)
-            best = weights[..., Policy.sinks : positions.shape[1]].amax(1)
-            scores.append(best.masked_fill_(~counted[..., None], -torch.inf).amax(1))
-    return torch.cat(scores).unflatten(0, (batch, heads))
+        else:
+            slots = decoded.if_held(positions[:, None], store) if store.geometry.window else positions[:, None]
+        keys = torch.cat([backend.unpack_side(*store.view(), slots, k.dtype, True), k], 2)
+        return backend.peak_weights(q, keys, slots >= 0, real, softmax)[..., Policy.sinks :]
 
 
 def by_slot(layer: KVLayer, scores: Tensor) -> Tensor:

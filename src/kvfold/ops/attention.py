@@ -115,9 +115,12 @@ def _in_blocks(
     size = _block_tokens(q, spec, sequences)
     for start, end, most in history_ranges(storage, sequences, bounds, first, tokens if chunk.k is None else 0):
         for offset in range(0, most, size):
-            count = (end - start - offset).clamp(0, min(size, most - offset))
-            spans = torch.cat([first, start + offset, start + offset + count], 2)
-            block = backend.unpack(storage, sequences, run_of(start + offset, min(size, most - offset), count), q.dtype)
+            # Few operations, since their launches set the pace of a short write.
+            width, begin = min(size, most - offset), start + offset if offset else start
+            stop = end.clamp(begin, begin + width)
+            positions = begin + torch.arange(width, dtype=begin.dtype, device=q.device)
+            spans = torch.cat([first, begin, stop], 2)
+            block = backend.unpack(storage, sequences, positions.masked_fill_(positions >= stop, -1), q.dtype)
             total = backend.attend_block(spec, chunk, block, spans, softmax, total)
             del block  # before the next one is decoded
     if chunk.k is not None:

@@ -60,6 +60,13 @@ class Backend(Protocol):
         their largest logit.
         """
 
+    def peak_weights(self, q: Tensor, k: Tensor, held: Tensor, counted: Tensor, softmax: Softmax) -> Tensor:
+        """[batch, heads, tokens]: the logarithm of the largest weight that each key gets from a `counted` query.
+
+        `k` has the keys, of which `held` [batch, heads, tokens] says which exist, and then one for each query, which
+        are seen causally. `counted` is [batch, queries]. Sink logits have no part in it.
+        """
+
     def apply_rope(self, x: Tensor, shifts: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
         """[batch, heads, tokens, dim] as it would be `shifts` [batch, heads, tokens] positions later."""
 

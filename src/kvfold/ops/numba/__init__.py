@@ -1,6 +1,6 @@
 """The operations for a CPU. Those that are large matrix products or copies are PyTorch's, which is as fast there."""
 
-from ..reference import alignment, apply_rope, attend_block, compact, last_similar, received, remember
+from ..reference import alignment, apply_rope, attend_block, compact, last_similar, peak_weights, received, remember
 from .operations import step, store, unpack, unpack_side
 
 PREFERS_SDPA = True
@@ -12,6 +12,7 @@ __all__ = [
     "attend_block",
     "compact",
     "last_similar",
+    "peak_weights",
     "received",
     "remember",
     "step",

@@ -4,7 +4,7 @@ from .attention import attend_block, step
 from .compact import compact
 from .remember import remember
 from .rope import apply_rope
-from .scores import alignment, last_similar, received
+from .scores import alignment, last_similar, peak_weights, received
 from .store import store
 from .unpack import unpack, unpack_side
 
@@ -17,6 +17,7 @@ __all__ = [
     "attend_block",
     "compact",
     "last_similar",
+    "peak_weights",
     "received",
     "remember",
     "step",

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..state import Softmax
 from .attention import BLOCK_ELEMENTS, slices
 
 # The most queries, or keys, on the short side of a block.
 ROWS = 256
+# The most logits that `peak_weights` holds at once, unless one head has more.
+LOGITS = 2**25
 
 
 def received(q: Tensor, k: Tensor, reach: Tensor, scale: float, merged: int, power: int) -> Tensor:
@@ -27,6 +30,21 @@ def _logits(queries: Tensor, k: Tensor, columns: slice, reach: Tensor, merged: i
     logits = (queries.flatten(2, 3) @ k[:, :, columns].float().mT).unflatten(2, (-1, merged, queries.shape[3]))
     seen = torch.arange(columns.start, columns.stop, device=k.device) < reach[:, :, None, :, None]
     return torch.where(seen, logits.amax(3) if merged > 1 else logits[:, :, :, 0], -torch.inf)
+
+
+def peak_weights(q: Tensor, k: Tensor, held: Tensor, counted: Tensor, softmax: Softmax) -> Tensor:
+    (batch, heads, _, _), queries, tokens = k.shape, q.shape[2], held.shape[2]
+    causal = torch.ones(queries, queries, dtype=torch.bool, device=q.device).tril().expand(batch, heads, -1, -1)
+    seen = torch.cat([held[:, :, None].expand(-1, heads, queries, -1), causal], 3)
+    parts = (q.unflatten(1, (heads, -1)), k, seen, counted[:, None].expand(-1, heads, -1))
+    size, peaks = max(LOGITS // (q.shape[1] // heads * queries * k.shape[2]), 1), []
+    for x, keys, visible, real in zip(*(x.flatten(0, 1).split(size) for x in parts), strict=True):
+        logits = ((x.flatten(1, 2).float() * softmax.scale) @ keys.float().mT).unflatten(1, x.shape[1:3])
+        if softmax.softcap is not None:
+            logits = (logits / softmax.softcap).tanh() * softmax.softcap
+        best = logits.masked_fill_(~visible[:, None], -torch.inf).log_softmax(3)[..., :tokens].amax(1)
+        peaks.append(best.masked_fill_(~real[..., None], -torch.inf).amax(1))
+    return torch.cat(peaks).unflatten(0, (batch, heads))
 
 
 def alignment(k: Tensor, inverse: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from .common import INTERPRETED
 from .compact import compact
 from .dense import attend_block
+from .peaks import peak_weights
 from .received import received
 from .remember import remember
 from .rope import apply_rope
@@ -21,6 +22,7 @@ __all__ = [
     "attend_block",
     "compact",
     "last_similar",
+    "peak_weights",
     "received",
     "remember",
     "step",

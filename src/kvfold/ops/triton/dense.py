@@ -7,7 +7,6 @@ from torch import Tensor
 from ..state import Chunk, Partial, Softmax, Spec
 from .common import (
     FLAT,
-    FUSED,
     LOG2E,
     LOWEST,
     T,
@@ -21,6 +20,7 @@ from .common import (
     strided_chunk,
     visible,
 )
+from .launching import launch
 from .plans import plan_block
 
 
@@ -33,10 +33,11 @@ def attend_block(
     if block is not None:
         k, v = map(strided, block)
     plan = plan_block(spec, chunk.q.dtype, chunk.q.device)
-    dense_kernel[(-(-chunk.tokens // plan.rows) * batch * heads,)](
-        q, k, v, chunk.counts, spans, total.out, total.lse, chunk.tokens, columns, softmax.scale, softmax.softcap,
-        spec, heads // spec.heads, heads // listed, plan.rows, plan.block,
-        num_warps=plan.warps, num_stages=plan.stages, **FUSED,
+    launch(
+        dense_kernel, (-(-chunk.tokens // plan.rows) * batch * heads, 1, 1),
+        (q, k, v, chunk.counts, spans, total.out, total.lse, chunk.tokens, columns, softmax.scale, softmax.softcap),
+        (spec, heads // spec.heads, heads // listed, plan.rows, plan.block),
+        num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
     return total
 

@@ -1,6 +1,6 @@
 """Launch a kernel without Triton's inspection of every argument, which takes longer than a short kernel runs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
@@ -10,11 +10,26 @@ Grid = tuple[int, int, int]
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
+class Launched(NamedTuple):
+    """A launch without its first arguments."""
+
+    kernel: Any  # compiled
+    device: int
+    grid: Grid
+    rest: tuple[Any, ...]
+
+    def run(self, stream: int, *first: Any) -> None:
+        """As Inductor launches: with no hooks, and so no metadata for them."""
+        kernel, _, grid, rest = self
+        kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *first, *rest)
+
+
 class Launcher:
     """For kernels that begin with the same arguments, which are then inspected once."""
 
     def __init__(self, *shared: Any) -> None:
         self.shared = shared
+        self.launched: list[Launched] = []  # none in the interpreter
         if not INTERPRETED:
             driver = triton.runtime.driver.active
             self.device, self.facts = driver.get_current_device(), _signature(shared, False)
@@ -24,15 +39,17 @@ class Launcher:
         self, kernel: Any, grid: Grid, own: tuple[Any, ...], constants: tuple[Any, ...], **options: int
     ) -> None:
         """`kernel[grid](*shared, *own, *constants, **options)`. Its int arguments must be in `do_not_specialize`."""
-        arguments = (*self.shared, *own, *constants)
+        rest = (*own, *constants)
         if INTERPRETED:
-            kernel[grid](*arguments, **options)
+            kernel[grid](*self.shared, *rest, **options)
             return
         key = (kernel.fn, self.device, constants, self.facts, _signature(own, False), *options.values())
-        if (found := _compiled.get(key)) is not None:  # as Inductor launches, with no hooks and so no metadata for them
-            found.run(*grid, self.stream, found.function, found.packed_metadata, None, None, None, *arguments)
+        if (compiled := _compiled.get(key)) is None:
+            compiled = _compiled[key] = kernel[grid](*self.shared, *rest, **options, **FUSED)
+            self.launched.append(Launched(compiled, self.device, grid, rest))
         else:
-            _compiled[key] = kernel[grid](*arguments, **options, **FUSED)
+            self.launched.append(Launched(compiled, self.device, grid, rest))
+            self.launched[-1].run(self.stream, *self.shared)
 
 
 def launch(kernel: Any, grid: Grid, arguments: tuple[Any, ...], constants: tuple[Any, ...], **options: int) -> None:

@@ -4,12 +4,13 @@ import math
 
 import torch
 
-from ..state import Attended, Bounds, Chunk, Sequences, Softmax, Storage
+from ..state import Attended, Bounds, Chunk, LastingStorage, Sequences, Softmax, Storage
 from . import plans
 from .addresses import describe
 from .common import strided_chunk
 from .launching import Launcher
 from .merge import merge_kernel
+from .repeating import Repeat, key_of
 from .schedule import MOST_LEAD
 from .split import split_kernel
 
@@ -18,9 +19,14 @@ def step(
     storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
 ) -> Attended:
     assert chunk.q is not None
+    limit = bounds.limit if write_kv else None
+    key, last = key_of(chunk, softmax, limit), getattr(storage, "note", None)
+    if type(last) is Repeat and last.key == key and last.sequences is sequences and bounds.longest in last.lengths:
+        return last.again(*chunk[:4], softmax)
+
     spec, (state, constants, capacity), (q, k, v) = storage.spec, describe(storage, sequences), strided_chunk(chunk)
     outer, query_heads, columns, _ = chunk.q.shape
-    batch, tokens = len(sequences.lengths), columns if chunk.ragged is None else chunk.ragged.most
+    batch, tokens = sequences.lengths.shape[0], columns if chunk.ragged is None else chunk.ragged.most
     group, lanes = query_heads // spec.heads, spec.heads if sequences.even_heads else 1
     rows, grain = batch * spec.heads // lanes, math.gcd(capacity, plans.LONGEST_TILE)
     plan, most, merge = plans.plan_step(
@@ -45,10 +51,17 @@ def step(
     make = chunk.q.new_empty if chunk.ragged is None else chunk.q.new_zeros
     out = make((outer, columns, query_heads, spec.v.dim))
     lse = make((outer, columns, query_heads), dtype=torch.float32) if softmax.returns_lse else None
-    limit = bounds.limit if write_kv else None
     launch(
         merge_kernel, (batch * (query_heads * tokens + spec.heads * write_kv), 1, 1),
         (softmax.sink_logits, out, lse, rows, tokens, capacity, programs, limit),
         (constants, group, lanes, merge), num_warps=merge.warps, launch_pdl=merge.overlaps,
     )  # fmt: skip
-    return Attended(out.transpose(1, 2), None if lse is None else lse.transpose(1, 2))
+    out = out.transpose(1, 2)
+    # The interpreter launches nothing, and a last axis that is not dense had to be copied.
+    if key and isinstance(storage, LastingStorage) and launch.launched and key[0][3] == key[1][3] == key[2][3] == 1:
+        (first, second), end = launch.launched, -(-bounds.longest // plan.block) * plan.block
+        storage.note = Repeat(
+            key, sequences, range(end - plan.block + 1, end + 1), state, scratch.numel(), (out.shape, out.stride()),
+            first, second._replace(rest=second.rest[2:]),
+        )  # fmt: skip
+    return Attended(out, None if lse is None else lse.transpose(1, 2))

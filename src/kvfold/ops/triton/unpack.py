@@ -12,7 +12,8 @@ from torch import Tensor
 from ..state import Sequences, Spec, Storage
 from .addresses import KEYS, VALUES, describe, entry_of, place_of, read_lengths, slot_of
 from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
-from .common import EXACT, FUSED, T, padded
+from .common import EXACT, T, padded
+from .launching import launch
 from .plans import plan_unpack
 from .stats import GAIN, MEAN, SIGN, stats_row
 
@@ -43,9 +44,10 @@ def _fill(
     (plan, most), heads = plan_unpack(storage.spec, dtype, positions.device), batch * spec.heads
     stripes = sum(-(-x.shape[3] // plan.channels) for x in (k, v) if x is not None)
     shares = max(min(most // (heads * stripes), -(-tokens // plan.tile)), 1)
-    unpack_kernel[(heads * shares, stripes)](
-        state, positions.int().contiguous(), k, v, tokens, shares, capacity, torch.finfo(dtype).max,
-        spec, spec.heads // listed, plan, num_warps=plan.warps, **FUSED,
+    launch(
+        unpack_kernel, (heads * shares, stripes, 1),
+        (state, positions.int().contiguous(), k, v, tokens, shares, capacity, torch.finfo(dtype).max),
+        (spec, spec.heads // listed, plan), num_warps=plan.warps,
     )  # fmt: skip
 
 
