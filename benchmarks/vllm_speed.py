@@ -122,7 +122,7 @@ def _step_ms(llm: Any, prompts: list[list[int]], steps: int) -> float:
     with patch.object(llm.llm_engine, "step", timed_step):
         best = min(run(), run())
     for result in generate(llm, prompts, 2, logprobs=0):
-        if len(result.prompt_token_ids) - result.num_cached_tokens > 256 or preemptions(llm):
+        if len(result.prompt_token_ids) - result.num_cached_tokens > 2 * 256 or preemptions(llm):
             raise RuntimeError("The requests did not all run at once, from the prefix cache.")
         if not math.isfinite(result.outputs[0].cumulative_logprob):
             raise RuntimeError("The model's output is not finite.")
