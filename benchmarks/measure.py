@@ -24,7 +24,7 @@ KVPRESS = {
 }
 SUITES = [*BENCH, *KVPRESS, "eval", "wan"]
 # Every other suite needs a GPU, and without one would run small shapes.
-ON_CPU = ("cpu", "switch_cpu", "quality", "eviction", "endless", "kvpress", "eval", "wan")
+ON_CPU = ("cpu", "switch_cpu", "sparse_cpu", "quality", "eviction", "endless", "kvpress", "eval", "wan")
 # What a process must have before it starts CUDA.
 ENVIRONMENTS = {suite: {"CUDA_VISIBLE_DEVICES": ""} for suite in ON_CPU} | {
     "throughput": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}

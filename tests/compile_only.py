@@ -12,6 +12,7 @@ from triton.runtime.jit import JITFunction
 
 import kvfold
 from kvfold import Paged, Pool, Ring, Static, ops
+from kvfold.layer import pinned
 from kvfold.ops.attention import attend
 from kvfold.ops.state import Bounds, Chunk, Ragged, Softmax
 
@@ -49,6 +50,14 @@ def flat_batch():
     attend(ops.load("triton"), storage, sequences, chunk, Softmax(1.0), Bounds(), write_kv=True)
 
 
+def sparse_step(format, dtype, dim, group, offload):
+    pinned.require_gpu, pinned.empty = lambda device: None, lambda shape, device: torch.empty(shape, dtype=torch.uint8)
+    layer = kvfold.KVLayer(format, Static(512), sparse=kvfold.Sparse(64), offload=offload)
+    layer(
+        *(torch.zeros(1, heads, 1, dim, dtype=dtype) for heads in (2 * group, 2, 2)), softcap=30.0 if offload else None
+    )
+
+
 def main(capability):
     torch.empty_like = torch.zeros_like  # no kernel runs, and some results serve as indices
     compiled = compile_instead_of_launching(capability)
@@ -74,6 +83,9 @@ def main(capability):
             512 if capability == 86 else 128,
             80,
         )
+    sparse = {80: ("int4", F16, 64, 3, True), 86: ("int8", BF16, 256, 8, True), 90: ("int4", BF16, 128, 4, False)}
+    if capability in sparse:
+        sparse_step(*sparse[capability])
     if capability == 90:
         flat_batch()
     if capability != 120:

@@ -1,6 +1,7 @@
 """`kvfold plan`, `kvfold eval` and `max_bytes`."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import kvfold
 from kvfold import CacheError
 from kvfold.io.sizes import parse_bytes, parse_tokens
 from models import MIXED, SMALL, prompt, tiny
+from oracle import DEVICE
 from test_families import FAMILIES
 from test_latent_models import LATENT
 
@@ -66,6 +68,42 @@ def test_a_plan_counts_the_weights_and_says_what_fits(command, tmp_path):
     assert (code, "weights alone" in out, "beyond the model's context" in out) == (0, True, True)
 
 
+def test_offloading_comes_before_losing_tokens(command, tmp_path):
+    model = tiny(head_dim=128)
+    model.config.save_pretrained(tmp_path)
+    asked = ["plan", tmp_path, "--tokens", "16k", "--memory", "5MB", "--json"]
+    with_host, without = (json.loads(command(*asked, *more)[1]) for more in ([], ["--no-offload"]))
+    assert with_host["best"] == "int4 + Sparse(1024), offloaded" and without["best"].startswith("int4 + Auto(")
+    [row] = (row for row in with_host["settings"] if row["host_bytes"])
+    assert (row["fits"], row["host_bytes"]) == (True, 2 * 2 * 16384 * 144)
+
+    with warnings.catch_warnings(action="ignore"):  # that eviction loses facts
+        chosen, declined = (
+            kvfold.for_model(model, max_bytes="4MB", max_tokens=16384, offload=x) for x in (None, False)
+        )
+    assert chosen.core[0].offload == (DEVICE == "cuda") == (chosen.policy is None) and declined.policy
+    with pytest.raises(CacheError, match=r"The smallest, k4v2 \+ Sparse\(64\)"):
+        kvfold.for_model(model, max_bytes="4MB", max_tokens=16384, sparse=kvfold.Sparse(64), offload=False)
+
+
+def test_the_command_reads_sparsely_and_a_saved_cache_goes_on_so(command, small, tmp_path):
+    (tmp_path / "text").write_text(TEXT[:900], encoding="utf-8")
+    first = command(
+        "generate", "Who?", *small, "--file", tmp_path / "text", "--sparse", 32, "--save-cache", tmp_path / "kv"
+    )
+    again = command("generate", "Why?", *small, "--load-cache", tmp_path / "kv")
+    assert all(code == 0 and "reading 32" in err for code, _, err in (first, again))
+    for args, cause in [
+        (["--offload"], "needs --sparse"),
+        (["--sparse", 3], "at least 16"),
+        (["--sparse", 64, "--offload", "--budget", 128], "keeps every token"),
+        (["--sparse", 64, "--load-cache", tmp_path / "kv"], "as it did"),
+        *[(["--sparse", 64, "--offload"], "NVIDIA GPU")] * (DEVICE == "cpu"),
+    ]:
+        code, out, err = command("generate", "Who?", *small, *args)
+        assert (code, out, cause in err) == (1, "", True)
+
+
 @torch.no_grad()
 def test_max_bytes_picks_the_most_faithful_setting_that_fits(caplog):
     model, ids, chosen = tiny(), prompt(1000)["input_ids"], []
@@ -102,6 +140,8 @@ def test_eval_gives_the_same_table_for_a_file_saved_on_windows(command, small, t
     rows = results[0]
     assert rows == results[1]
     assert rows["DynamicCache"]["kl"] == 0 and rows["StaticCache"]["kl"] < 1e-6 and rows["exact"]["top1"] == 1
+    [sparse] = (row for name, row in rows.items() if name.startswith("int4 + Sparse(") and name.endswith(")"))
+    assert sparse["kl"] > rows["int4"]["kl"] and sparse["bytes"] > rows["int4"]["bytes"]
     assert 0 < rows["int8"]["kl"] < rows["int4"]["kl"] < rows["k4v2"]["kl"]
     assert rows["DynamicCache"]["bytes"] % (2 * 2 * 2 * 16 * 4) == 0 and rows["k4v2"]["bytes"] < rows["int8"]["bytes"]
 

@@ -178,7 +178,7 @@ def test_an_early_refusal_does_not_wait_for_torch(tmp_path):
 def test_bench_prints_json_or_tables(command):
     code, out, _ = command("bench", "--small", "--json")
     results = json.loads(out)
-    suites = "attention lengths uneven drafts heads writes memory generate million load mla paging throughput"
+    suites = "attention lengths uneven drafts heads writes memory generate million sparse load mla paging throughput"
     suites += " compress switch video"
     assert (code, list(results)) == (0, ["machine", *suites.split()])
     assert results["machine"]["torch"] == torch.__version__

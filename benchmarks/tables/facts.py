@@ -20,7 +20,8 @@ def facts_beside_kvpress(facts: Rows, kvpress_facts: Rows) -> str:
         return [library, row["setting"], f"{row['share']:.3f}", *cells]
 
     ours = where(facts, model=kvpress_facts[0]["model"])
-    body = [line("kvfold", row) for row in ours if row["setting"] not in ("int4, KeyDiff with a profile", "int4, Auto")]
+    left_out = ("int4, a sixteenth read", "int4, KeyDiff with a profile", "int4, Auto")
+    body = [line("kvfold", row) for row in ours if row["setting"] not in left_out]
     return table(["", "Cache", "Bytes", "Prose", "Code"], body + [line("kvpress", row) for row in kvpress_facts])
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .errors import CacheError
     from .formats import Format, Rotary
     from .hf import Profile, calibrate, compress, disable, enable, for_model, generate
-    from .layer import KVLayer, convert
+    from .layer import KVLayer, Sparse, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
     from .ops.update_cache import update_cache
@@ -33,6 +33,7 @@ __all__ = [
     "Ring",
     "Rotary",
     "SnapKV",
+    "Sparse",
     "Static",
     "Streaming",
     "calibrate",
@@ -54,7 +55,7 @@ _HOMES = {
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
     "hf": ("Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"),
-    "layer": ("KVLayer", "convert"),
+    "layer": ("KVLayer", "Sparse", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),
     "ops.update_cache": ("update_cache",),

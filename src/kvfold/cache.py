@@ -18,6 +18,7 @@ from .layer import (
     plan_join,
     plan_prepare,
     plan_reorder,
+    require_host,
     require_pages,
     saving,
 )
@@ -73,6 +74,11 @@ class Cache(LayerList[KVLayer]):
             layer.index = index if layer.index is None else layer.index
 
     @property
+    def device_nbytes(self) -> int:
+        """The part of `nbytes` that is on an accelerator."""
+        return sum(layer.device_nbytes for layer in self)
+
+    @property
     def backend(self) -> str | None:
         """What runs the layers, such as `"triton"`. Different ones are joined by `+`."""
         return "+".join(sorted({layer.backend for layer in self if layer.backend})) or None
@@ -85,6 +91,7 @@ class Cache(LayerList[KVLayer]):
             require_pages(
                 (x for x in self if x.store.require_spec("prepare").batch == batch), batch, tokens, is_step=True
             )
+        require_host((layer.store for layer in self), tokens)
         return any([commit() for commit in plans])
 
     def reset(self) -> None:

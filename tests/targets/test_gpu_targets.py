@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense"}
 SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
+SPARSE = {"sample", "scan", "drawn"}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
@@ -21,9 +22,8 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
-    assert {name for name, *_ in kernels} == {
-        f"{name}_kernel" for name in (STEPS if capability == 120 else STEPS | SCORES)
-    }
+    wanted = STEPS if capability == 120 else STEPS | SCORES | SPARSE | ({"fetch"} if capability < 90 else set())
+    assert {name for name, *_ in kernels} == {f"{name}_kernel" for name in wanted}
     most = (227 if capability == 90 else 99) * 1024
     assert all(int(shared) <= most and int(size) > 0 for _, shared, size, _ in kernels)
     assert all(is_fused == "True" for name, _, _, is_fused in kernels if name != "compact_kernel")

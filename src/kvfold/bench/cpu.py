@@ -34,7 +34,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         for format, layer in layers.items():
             layer.append(k, v)
             require_close(format, layer.attend(q), peer().view(q.shape), TOLERANCE[format])
-        times = _in_turns({"peer": peer} | {format: functools.partial(x.attend, q) for format, x in layers.items()})
+        times = in_turns({"peer": peer} | {format: functools.partial(x.attend, q) for format, x in layers.items()})
         for format, layer in layers.items():
             yield _row(f"attention, {TOKENS}", format, layer.backend, f"SDPA {dtype}".replace("torch.", ""), times)
 
@@ -53,10 +53,10 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
             "int8": functools.partial(model, token, **{CACHE: cache}),
         }
         require_close("int8", steps["int8"]().logits, steps["peer"]().logits, 0.01)
-        yield _row(f"model step, {held}", "int8", cache.backend, "DynamicCache", _in_turns(steps))
+        yield _row(f"model step, {held}", "int8", cache.backend, "DynamicCache", in_turns(steps))
 
 
-def _in_turns(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def in_turns(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(TURNS):
         for name, work in works.items():

@@ -1,6 +1,7 @@
 """What a cache keeps at an eighth of the bytes: KL from the full cache, and planted facts, on trained models.
 
-Each document is a prompt, teacher-forced decode steps, and then the questions. `share` is `nbytes` against the 16-bit
+Each document is a prompt, teacher-forced decode steps, and then the questions, which a sparse cache takes
+one token at a time. `share` is `nbytes` against the 16-bit
 bytes of the same tokens: the larger of its values after the prompt and after the steps.
 """
 
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from ..hf import calibrate, compress, for_model, generate
 from ..hf.arguments import CACHE
 from ..hf.trial import bytes_of
+from ..layer import Sparse
 from ..policies import KeyDiff
 from . import documents
 from .documents import Documents
@@ -47,6 +49,7 @@ def measure_model(name: str, device: torch.device, small: bool) -> Iterator[Row]
         "max_tokens": longest,
         "max_bytes": batch * tokens * token_bytes(model) // 8,
         "batch": batch,
+        "offload": False,
     }
     auto = for_model(model, "int4", profile=profile, **sized).policy
     with warnings.catch_warnings(action="ignore"):  # that facts will be lost, which is what this row shows
@@ -54,6 +57,7 @@ def measure_model(name: str, device: torch.device, small: bool) -> Iterator[Row]
     settings: dict[str, tuple[Callable[[], Any], float | None]] = {
         "full": (DynamicCache, None),
         "int4": (lambda: for_model(model, "int4"), None),
+        "int4, a sixteenth read": (lambda: for_model(model, "int4", sparse=Sparse(tokens // 16)), None),
         "int4, compress": (lambda: for_model(model, "int4"), documents.KEEP),
         "int4, Auto with a profile": (lambda: for_model(model, "int4", auto, profile=profile), None),
         "int4, KeyDiff with a profile": (lambda: for_model(model, "int4", KeyDiff(auto.budget), profile=profile), None),  # type: ignore[union-attr]
@@ -87,16 +91,26 @@ def run(model: Any, cache: Any, texts: Documents, keep: float | None) -> Outcome
     held = [(layer.read()[2] >= 0).sum(2).float().mean() for layer in getattr(cache, "core", ())]
     shares = [bytes_of(cache) / (batch * tokens * token_bytes(model))]
 
+    logits = stepped(model, cache, ids, tokens)
+    shares.append(bytes_of(cache) / (batch * (tokens + steps) * token_bytes(model)))
+    if getattr(cache, "sparse", None) is None:
+        answers = model(texts.questions, **{CACHE: cache}).logits
+    else:  # one pass over the questions would read every token, and flatter the recall
+        answers = stepped(model, cache, torch.cat([ids[:, :-1], texts.questions, ids[:, -1:]], 1), tokens + steps)
+    kept = float(torch.stack(held).mean()) / tokens if held else 1.0
+    return Outcome(logits.float().log_softmax(-1), documents.recalled(answers, texts), max(shares), kept)
+
+
+def stepped(model: Any, cache: Any, ids: Tensor, cached: int) -> Tensor:
+    """The logits after each token from `cached` on but the last, which are fed one at a time."""
+
     def follow(so_far: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).scatter_(1, ids[:, so_far.shape[1], None], 0)
 
-    start = ids[:, : tokens + 1]
+    start = ids[:, : cached + 1]
     output = generate(
-        model, start, attention_mask=torch.ones_like(start), max_new_tokens=steps, do_sample=False,
+        model, start, attention_mask=torch.ones_like(start), max_new_tokens=ids.shape[1] - cached - 1, do_sample=False,
         logits_processor=[follow], output_logits=True, return_dict_in_generate=True, eos_token_id=[], pad_token_id=0,
         **{CACHE: cache},
     )  # fmt: skip
-    shares.append(bytes_of(cache) / (batch * (tokens + steps) * token_bytes(model)))
-    facts = documents.recalled(model(texts.questions, **{CACHE: cache}).logits, texts)
-    kept = float(torch.stack(held).mean()) / tokens if held else 1.0
-    return Outcome(torch.stack(output.logits, 1).float().log_softmax(-1), facts, max(shares), kept)
+    return torch.stack(output.logits, 1)

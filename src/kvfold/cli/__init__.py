@@ -68,6 +68,15 @@ Keep = Annotated[
         help="Compress the document to this share of its tokens, such as 0.35, before the question.", metavar="SHARE"
     ),
 ]
+SparseBudget = Annotated[
+    str | None,
+    typer.Option(
+        help="Keep every token, and read this many for each KV head in a step, such as 2k.",
+        metavar="COUNT",
+        show_default="all",
+    ),
+]
+Offload = Annotated[bool, typer.Option("--offload", help="With --sparse, keep the codes in the host's memory.")]
 ProfileFile = Annotated[
     Path | None,
     typer.Option(
@@ -89,6 +98,8 @@ class Suite(enum.StrEnum):
     overheads = "overheads"
     startup = "startup"
     million = "million"
+    sparse = "sparse"
+    sparse_million = "sparse_million"
     load = "load"
     mla = "mla"
     paging = "paging"
@@ -98,15 +109,20 @@ class Suite(enum.StrEnum):
     video = "video"
     cpu = "cpu"
     switch_cpu = "switch_cpu"
+    sparse_cpu = "sparse_cpu"
     quality = "quality"
     eviction = "eviction"
     endless = "endless"
     facts = "facts"
+    sparse_facts = "sparse_facts"
 
 
 # These start new processes or download a model, and most take many minutes on a CPU.
 SLOW = (
     Suite.overheads,
+    Suite.sparse_cpu,
+    Suite.sparse_million,
+    Suite.sparse_facts,
     Suite.startup,
     Suite.cpu,
     Suite.switch_cpu,
@@ -126,6 +142,8 @@ def generate(
     budget: Budget = None,
     profile: ProfileFile = None,
     no_profile: NoProfile = False,
+    sparse: SparseBudget = None,
+    offload: Offload = False,
     file: Document = None,
     keep: Keep = None,
     max_new_tokens: MaxNewTokens = 256,
@@ -141,9 +159,12 @@ def generate(
     inputs.check_keep(keep, policy or budget, file or load_cache)
     kept = inputs.check_budget(policy, budget)
     source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
+    reads = inputs.check_sparse(sparse, offload, policy or budget or keep, load_cache)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, text, source, keep)
+    conversation = Conversation(
+        model, format, make_policy(policy, kept), load_cache, text, source, keep, reads, offload
+    )
     if keep is not None:
         conversation.compress(document, text, keep)
     conversation.answer(text, max_new_tokens)
@@ -158,6 +179,8 @@ def chat(
     budget: Budget = None,
     profile: ProfileFile = None,
     no_profile: NoProfile = False,
+    sparse: SparseBudget = None,
+    offload: Offload = False,
     file: Document = None,
     keep: Keep = None,
     max_new_tokens: MaxNewTokens = 256,
@@ -172,9 +195,12 @@ def chat(
     inputs.check_keep(keep, policy or budget, file or load_cache)
     kept = inputs.check_budget(policy, budget)
     source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
+    reads = inputs.check_sparse(sparse, offload, policy or budget or keep, load_cache)
     from .conversation import Conversation, make_policy
 
-    conversation = Conversation(model, format, make_policy(policy, kept), load_cache, document, source, keep)
+    conversation = Conversation(
+        model, format, make_policy(policy, kept), load_cache, document, source, keep, reads, offload
+    )
     for line in inputs.typed_lines():
         text = inputs.join(document, line)
         if keep is not None:
@@ -217,6 +243,7 @@ def plan(
         str | None, typer.Option(help="Room for weights and cache, such as 24GB.", metavar="SIZE")
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="What the model runs in.", show_default="the config's")] = None,
+    no_offload: Annotated[bool, typer.Option("--no-offload", help="Count on no memory but --memory.")] = False,
     profile: ProfileFile = None,
     no_profile: NoProfile = False,
     json: Json = False,
@@ -228,7 +255,7 @@ def plan(
     source = inputs.check_profile(profile, no_profile)
     from .fitting import run
 
-    run(model, count, batch, room, dtype, source, json)
+    run(model, count, batch, room, dtype, source, json, not no_offload)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

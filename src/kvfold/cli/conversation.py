@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from rich.progress import track
 from transformers import TextStreamer
 
-from .. import Format, Profile, compress, generate, load
+from .. import Format, Profile, Sparse, compress, generate, load
 from ..errors import CacheError
 from ..hf import repeating
 from ..hf.arguments import CACHE
@@ -21,6 +21,7 @@ from ..hf.model import make_layers
 from ..hf.plan import Plan
 from ..hf.sizing import SMALLEST_BUDGET, Setting
 from ..hf.trial import for_model_quietly
+from ..layer.pinned import require_gpu
 from ..policies import BUILT_IN, Policy, Streaming
 from . import profiles
 from .inputs import ProfileSource, Text
@@ -63,10 +64,13 @@ def _require_compressible(plan: Plan, tokens: int, keep: float) -> None:
 class Conversation:
     def __init__(
         self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: Text,
-        source: ProfileSource = True, keep: float | None = None,
+        source: ProfileSource = True, keep: float | None = None, reads: int | None = None, offload: bool = False,
     ) -> None:  # fmt: skip
         """`opening` and `keep` are only checked, so that what cannot work is refused before the weights load."""
         chosen = None if format is None else Format(format)
+        sparse = None if reads is None else Sparse(reads)
+        if offload:
+            require_gpu(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         self.prompter = Prompter(name)
         self._follow(policy)
         if saved is None:  # a saved cache brings its own policy, which may lift the limit
@@ -78,7 +82,9 @@ class Conversation:
         self.model = load_model(name)
         if saved is None:
             profile = profile or self._usual_profile(name, chosen, policy, bool(source))
-            self.cache: Any = for_model_quietly(self.model, chosen, policy, profile=profile)
+            self.cache: Any = for_model_quietly(
+                self.model, chosen, policy, profile=profile, sparse=sparse, offload=offload
+            )
         else:
             self.cache = load(saved, self.model, format=format, policy=policy)
             if keep is not None and self.cache.policy is not None:
@@ -99,7 +105,7 @@ class Conversation:
             return None
         plan = Plan(self.model)
         # This also refuses a setting that the model cannot take, before any time goes into a profile.
-        if not any(layer.policy for layer in make_layers(plan, format, policy, None)):
+        if not any(layer.policy for layer in make_layers(plan, Setting(format, policy), None)):
             return None
         if is_wanted and not isinstance(policy, Streaming):  # whose promise is the same window in every head
             return profiles.stored_or_made(name, plan, self.prompter.tokenizer)
@@ -171,6 +177,9 @@ class Conversation:
         policies = [layer.policy for layer in self.cache.core if layer.policy]
         budgets = "/".join(dict.fromkeys(f"{policy.budget:,}" for policy in policies))
         keeping = f", {Setting('', policies).policy_name} keeping {budgets}" if policies else ""
+        keeping += f", reading {self.cache.sparse.budget:,}" if self.cache.sparse else ""
+        is_offloaded = any(layer.offload for layer in self.cache.core)
+        keeping += f", {decimal(self.cache.device_nbytes)} of it on the GPU" if is_offloaded else ""
         typer.echo(
             f"{self.cache.format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
             f"stock cache in {str(dtype).removeprefix('torch.')}: {decimal(stock)} "

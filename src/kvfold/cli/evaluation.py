@@ -18,7 +18,8 @@ from ..errors import CacheError
 from ..hf import Profile, for_model, trial
 from ..hf.plan import Plan
 from ..hf.profile import require_fit
-from ..hf.sizing import Setting, usual_settings
+from ..hf.sizing import SPARSE_SHARE, Setting, can_draw, usual_settings
+from ..layer.sparsity import LEAST_BUDGET, Sparse
 from . import plot, profiles
 from .inputs import ProfileSource
 from .models import load_model
@@ -49,6 +50,11 @@ def run(
     # transformers' caches come first, while the model still has its own attention.
     outcomes = _measure(model, peers, script, notes)
     settings = usual_settings(plan, (script.prompt // 2, script.prompt // 4))
+    if can_draw(plan):
+        sparse = Sparse(max(script.prompt // SPARSE_SHARE, LEAST_BUDGET))
+        offloads = (False, True) if model.device.type == "cuda" else (False,)
+        place = sum(not setting.policy for setting in settings)  # before those that lose tokens
+        settings[place:place] = [Setting("int4", None, sparse, offload) for offload in offloads]
     if profile is None and any(setting.policy for setting in settings):
         if source:
             profile = profiles.stored_or_made(name, plan, prompter.tokenizer)
@@ -99,7 +105,7 @@ def _ours(plan: Plan, settings: list[Setting], profile: Profile | None) -> dict[
     for setting in settings:
         own = profile if setting.policy else None
         label = f"{setting}, profile" if own else str(setting)
-        caches[label] = Entry(partial(trial.for_model_quietly, plan.model, *setting, profile=own))
+        caches[label] = Entry(partial(trial.for_model_quietly, plan.model, profile=own, **setting._asdict()))
     if plan.can_evict:
         caches[f"int4 + compress({KEEP})"] = Entry(partial(for_model, plan.model, "int4"), KEEP)
     return caches

@@ -85,6 +85,16 @@ def check_keep(keep: float | None, eviction: str | None, document: Path | None) 
         raise CacheError("--keep needs a document to compress: give --file or --load-cache.")
 
 
+def check_sparse(budget: str | None, offload: bool, losing: object, saved: Path | None) -> int | None:
+    if saved is not None and (budget is not None or offload):
+        raise CacheError("A loaded cache reads as it did when it was saved. Leave --sparse and --offload out.")
+    if offload and budget is None:
+        raise CacheError("--offload needs --sparse, the number of tokens that a step reads, such as --sparse 2k.")
+    if offload and losing:
+        raise CacheError("--offload keeps every token. Leave --budget, --policy and --keep out.")
+    return None if budget is None else parse_tokens(budget)
+
+
 def check_profile(
     path: Path | None, is_declined: bool, is_evicting: bool = True, saved: Path | None = None
 ) -> ProfileSource:

@@ -13,6 +13,7 @@ GROUPS = {
     "transformers": ("#777777", "s"),
     "kvfold": ("#1f6fb2", "o"),
     "kvfold with eviction": ("#d9730d", "^"),
+    "kvfold, sparse": ("#8250c4", "v"),
     "kvfold with compress": ("#2a8c4a", "D"),
 }
 
@@ -48,6 +49,8 @@ def quality_against_bytes(rows: list[Any], title: str, path: Path) -> None:
 
 
 def _group(row: Any) -> str:
+    if "Sparse" in row["setting"]:
+        return "kvfold, sparse"
     if "compress" in row["setting"]:
         return "kvfold with compress"
     return "transformers" if row["backend"] is None else "kvfold with eviction" if "+" in row["setting"] else "kvfold"

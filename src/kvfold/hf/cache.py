@@ -13,7 +13,7 @@ from ..cache import Cache
 from ..errors import CacheError
 from ..formats import Format
 from ..io import files
-from ..layer import changing, checks, compiled, editing, plan_crop, plan_join, plan_reorder
+from ..layer import Sparse, changing, checks, compiled, editing, plan_crop, plan_join, plan_reorder
 from ..policies import Policy
 from . import identity, stock
 from .columns import Columns, changing_unless_refused
@@ -61,7 +61,7 @@ class ModelCache(TransformersCache):
         self.captures = self.replays = self.compiled_steps = self.reused_tokens = 0
 
     def __repr__(self) -> str:
-        policy = "" if self.policy is None else f", {self.policy}"
+        policy = "".join(f", {x}" for x in (self.policy, self.sparse) if x is not None)
         return f"ModelCache({len(self.core)} layers, {self.format.name}{policy}, {self._columns.padded_length} tokens)"
 
     @property
@@ -75,6 +75,11 @@ class ModelCache(TransformersCache):
         found = [layer.policy for layer in self.core if layer.policy]
         return tuple(x.policy for x in self.core) if any(x != found[0] for x in found) else next(iter(found), None)
 
+    @property
+    def sparse(self) -> Sparse | None:
+        """That of the layers which keep their past."""
+        return next((layer.sparse for layer in self.core if layer.sparse), None)
+
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None]]:
         """Decoded keys and values with their padding, a layer at a time."""
         self._columns.mark.require_clear()
@@ -86,6 +91,12 @@ class ModelCache(TransformersCache):
         """All memory held, recurrent state and the padding mask included. The ids, on the host, are not."""
         mask = self._columns.mask
         return self.core.nbytes + stock.nbytes(self._stock) + (0 if mask is None else mask.nbytes)
+
+    @property
+    def device_nbytes(self) -> int:
+        """The part of `nbytes` that is on an accelerator. With `offload=True`, the codes are not."""
+        on_device = self.core.device_nbytes
+        return on_device and on_device + self.nbytes - self.core.nbytes
 
     @property
     def backend(self) -> str | None:
@@ -280,9 +291,14 @@ class ModelCache(TransformersCache):
         if (spec := layer.store.spec) is not None:
             kv, _, dtype, _ = spec
             shape = kv.heads, kv.k.dim, kv.v.dim
-        twin = type(layer)(format, layer.layout, layer.policy, head_budgets=layer.policy and layer.head_budgets)
+        options = {
+            "head_budgets": layer.policy and layer.head_budgets,
+            "sparse": layer.sparse,
+            "offload": layer.offload,
+        }
+        twin = type(layer)(format, layer.layout, layer.policy, **options)
         twin.allocate(1, *shape, dtype=dtype, device="meta", num_query_heads=shape[0])
-        return int(twin.nbytes)
+        return int(twin.device_nbytes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self._config)] = self._config  # it is the model's

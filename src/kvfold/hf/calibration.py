@@ -18,6 +18,7 @@ from .model import make_layers
 from .plan import Plan
 from .profile import Profile
 from .ranking import Ranking
+from .sizing import Setting
 
 TEXTS = ("calibration-prose.txt", "calibration-code.txt")
 # The most of each built-in text, where the model's context allows; and the fewest of any text.
@@ -60,7 +61,7 @@ def calibrate(
 
 def _measure(plan: Plan, ids: Tensor, progress: bool | None) -> tuple[list[Tensor], list[Tensor]]:
     """Each layer's shares and statistics. The text is one write, since the first write fixes those."""
-    cache: Any = plan.finish(Plan(plan.model).assemble(make_layers(plan, "int8", None, ids.shape[1]), None))
+    cache: Any = plan.finish(Plan(plan.model).assemble(make_layers(plan, Setting("int8"), ids.shape[1]), None))
     plan.decoder(input_ids=ids, use_cache=True, **{CACHE: cache})
     storages = [layer.store.view()[0] for layer in cache.core]
     stats = [x.quant_stats[0, :, :, : x.spec.k.dim].cpu() for x in storages]

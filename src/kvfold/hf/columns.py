@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CacheError
-from ..layer import KVLayer, Mark, changing, require_pages
+from ..layer import KVLayer, Mark, changing, require_host, require_pages
 from .identity import Origin
 from .record import TokenRecord, joined
 
@@ -119,6 +119,7 @@ class Columns:
             )
         if any(layer.layout.geometry.page for layer in self.layers):
             require_pages(self.layers, batch, tokens, None if mask is None else mask[:, self.padded_length :].sum(1))
+        require_host([layer.store for layer in self.layers], tokens)
 
     def require_continuation(self, positions: Tensor) -> None:
         """Without padding there may be no mask, and only the positions show that cached tokens come again."""

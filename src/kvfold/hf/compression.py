@@ -94,6 +94,8 @@ def _compressible(plan: Plan, cache: Any) -> list[int]:
         raise CacheError(f"The cache was written by another model: {cause}.")
     if plan.expanders or plan.always_delegates:
         raise CacheError("A latent cache, or a model that does its own attention, keeps every token.")
+    if any(layer.offload for layer in cache.core):
+        raise CacheError("An offloaded cache keeps every token. Read the document into one without offload.")
     if any(layer.policy is not None for layer in cache.core):
         raise CacheError("The cache has a policy, which evicts already. Read the document into one that has none.")
     if not (

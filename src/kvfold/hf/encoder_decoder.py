@@ -26,6 +26,11 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
         return int(self.self_attention_cache.nbytes + stock.nbytes(self.cross_attention_cache.layers))
 
     @property
+    def device_nbytes(self) -> int:
+        on_device = self.self_attention_cache.device_nbytes
+        return int(on_device and on_device + self.nbytes - self.self_attention_cache.nbytes)
+
+    @property
     def format(self) -> Format | Formats:
         return self.self_attention_cache.format  # type: ignore[no-any-return]
 

@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..errors import CacheError, require_int
 from ..io.sizes import parse_bytes
-from ..layer import KVLayer
+from ..layer import KVLayer, Sparse, pinned
+from ..layer.sparsity import require_choice, require_group
 from ..layouts import Growable, Layout, Ring, Static, by_layer, window_pattern
 from ..mla.layer import LatentLayer
 from ..policies import Policy
@@ -38,6 +40,8 @@ def for_model(
     batch: int = 1,
     profile: Profile | None = None,
     backend: str | None = None,
+    sparse: Sparse | None = None,
+    offload: bool | None = None,
 ) -> ModelCache | EncoderDecoderModelCache:
     """A cache to pass as `past_key_values` to the model, its `generate`, or `kvfold.generate`.
 
@@ -52,8 +56,12 @@ def for_model(
     With a `profile` from `kvfold.calibrate`, a policy's budget is the mean over the heads, and each has its share.
     Without one, eviction loses most facts, and a warning says so.
 
+    With `sparse`, a decode step reads only some tokens of each layer that is not a ring. `offload=True` then keeps
+    those layers' codes in pinned host memory.
+
     With `max_bytes`, such as `"8GB"`, it picks the most faithful setting in which `batch` rows of `max_tokens`
-    fit, and logs it. A `format` or `policy` that you give stays.
+    fit on the model's device, and logs it. On a GPU it offloads before it evicts, unless `offload=False`. A `format`,
+    `policy` or `sparse` that you give stays.
 
     The model is switched to kvfold's attention function, which serves other caches as before.
     """
@@ -61,7 +69,10 @@ def for_model(
         require_int("max_tokens", max_tokens, 1)
     if isinstance(window, int) and layout is not None:
         raise CacheError("window and layout both set the layout of the full layers. Pass one of them.")
-    plan, most_rows = Plan(model), None
+    require_choice(sparse, False if offload is None else offload)
+    plan, most_rows, setting = Plan(model), None, Setting(format, policy, sparse, bool(offload))
+    if offload:
+        pinned.require_gpu(plan.decoder.device)
     if profile is not None:
         require_fit(profile, plan)
     options: dict[str, Any] = {
@@ -76,13 +87,18 @@ def for_model(
         most = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
         sizer = _sizer(plan, make, most, max_tokens, batch, layout)
         padding = batch * sizer.tokens  # its record takes up to a byte a column
-        format, policy = setting = sizer.most_faithful(max(most - padding, 0), format, policy)
+        may_offload = offload is None and plan.decoder.device.type == "cuda" and not torch.version.hip
+        setting = sizer.most_faithful(max(most - padding, 0), setting, pinned.spare_bytes() if may_offload else 0)
         nbytes = sizer.nbytes(setting) + padding
         most_rows = most * batch // nbytes
         logging.getLogger("kvfold").warning(
             "kvfold chose %s: %s of the %s bytes allowed.", setting, f"{nbytes:,}", f"{most:,}"
         )
-    layers = make(format, policy)
+    layers = make(setting)
+    if setting.offload and max_tokens is not None:
+        pinned.require_free(Sizer(plan, make, batch, max_tokens).host_nbytes(setting))
+    if sparse is not None and not any(layer.sparse for layer in layers):
+        warnings.warn("Every layer keeps a window, so sparse changes nothing.", stacklevel=2)
     if policy is not None and all(layer.layout.geometry.window for layer in layers):
         warnings.warn(f"Every layer keeps a window, so {Setting('', policy).policy_name} evicts nothing.", stacklevel=2)
     if profile is None and any(layer.policy for layer in layers):
@@ -103,19 +119,24 @@ def _sizer(plan: Plan, make: Any, most: int, max_tokens: int | None, batch: int,
         raise CacheError("max_bytes preallocates for max_tokens, so it takes no layout.")
     if plan.config.is_encoder_decoder or any(map(stock.is_recurrent, plan.layers)):
         raise CacheError("max_bytes cannot count recurrent or cross-attention state. Choose a format with kvfold plan.")
-    return Sizer(plan, lambda setting: make(*setting, backend=None), batch, max_tokens)
+    return Sizer(plan, lambda setting: make(setting, backend=None), batch, max_tokens)
 
 
 def make_layers(
-    plan: Plan, format: FormatChoice | None, policy: PolicyChoice, max_tokens: int | None,
+    plan: Plan, setting: Setting, max_tokens: int | None,
     window: int | Sequence[int] | None = None, layout: Layout | None = None, backend: str | None = None,
     profile: Profile | None = None,
 ) -> list[KVLayer]:  # fmt: skip
+    format, policy, sparse, offload = setting
+    if sparse is not None and plan.always_delegates:
+        raise CacheError("The model does its own attention, which reads every token. Leave sparse out.")
+    for heads, *_ in () if sparse is None or plan.expanders else plan.shapes:
+        require_group(plan.text.num_attention_heads, heads)
     count, (kind, usual) = len(plan.windows), (LatentLayer, "fp8") if plan.expanders else (KVLayer, "int8")
     formats: list[Any] = by_layer("formats", usual if format is None else format, count)
     given = by_layer("policies", policy, count)
     layouts = [
-        _layout(own, plan.text, max_tokens, asked, layout, evicting)
+        _layout(own, plan.text, max_tokens, asked, layout, bool(evicting or sparse))
         for own, asked, evicting in zip(plan.windows, window_pattern(window, count), given, strict=True)
     ]
     policies = _policies(given, plan, layouts)
@@ -131,10 +152,14 @@ def make_layers(
                     f"most {context - x.interval}, not {x.budget}."
                 )
         rotaries = probe_rotaries(plan.decoder, plan.attention, rotaries)
+    # A layer that slides reads few tokens already.
+    readings: list[dict[str, Any]] = [
+        {} if isinstance(x, Layout) and x.geometry.window else {"sparse": sparse, "offload": offload} for x in layouts
+    ]
     layers = [
-        kind(*settings, rotary=rotary, backend=backend, index=index, head_budgets=own)
-        for *settings, rotary, index, own in zip(
-            formats, layouts, policies, rotaries, plan.attention, budgets, strict=True
+        kind(*settings, rotary=rotary, backend=backend, index=index, head_budgets=own, **reading)
+        for *settings, rotary, index, own, reading in zip(
+            formats, layouts, policies, rotaries, plan.attention, budgets, readings, strict=True
         )
     ]
     if len(paged := {layer.format.name for layer in layers if layer.layout.geometry.page}) > 1:
@@ -157,7 +182,7 @@ def _policies(policies: list[Policy | None], plan: Plan, layouts: list[Layout]) 
 
 
 def _layout(
-    own: int | None, config: Any, max_tokens: int | None, window: int, layout: Layout | None, policy: Policy | None
+    own: int | None, config: Any, max_tokens: int | None, window: int, layout: Layout | None, needs_past: bool
 ) -> Layout:
     if window and (own is None or window < own):
         return Ring(window, sinks=WINDOW_SINKS)
@@ -167,5 +192,5 @@ def _layout(
         return Static(max_tokens)
     # Some configs give a window as long as the context, which must not be allocated for a short prompt.
     if max_tokens is None and own >= getattr(config, "max_position_embeddings", own + 1):
-        return Growable(own) if policy is None else Growable()
+        return Growable() if needs_past else Growable(own)
     return Ring(own)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ..errors import CacheError
 from ..formats import Format
-from ..layer import KVLayer
+from ..layer import KVLayer, Sparse
+from ..ops.sketch import MOST_GROUP
 from ..policies import Auto, Policy
 from .plan import Plan
 
@@ -14,6 +15,8 @@ from .plan import Plan
 FORMATS = ("exact", "int8", "fp8", "k8v4", "int4", "k4v2")
 LATENT_FORMATS = ("exact", "fp8")
 SMALLEST_BUDGET = Policy.sinks + Policy.recent
+# The sparse budgets that are chosen unasked, each for at least SPARSE_SHARE times as many tokens.
+SPARSE_BUDGETS, SPARSE_SHARE = (8192, 4096, 2048, 1024, 512), 16
 
 
 FormatChoice = str | Format | Sequence[str | Format]
@@ -21,13 +24,16 @@ PolicyChoice = Policy | Sequence[Policy | None] | None
 
 
 class Setting(NamedTuple):
-    format: FormatChoice
+    format: FormatChoice | None
     policy: PolicyChoice = None
+    sparse: Sparse | None = None
+    offload: bool = False
 
     def __str__(self) -> str:
         name = "/".join(dict.fromkeys(x if isinstance(x, str) else x.name for x in _listed(self.format)))
         budgets = "/".join(dict.fromkeys(str(x.budget) for x in _listed(self.policy)))
-        return f"{name} + {self.policy_name}({budgets})" if budgets else name
+        name = f"{name} + {self.policy_name}({budgets})" if budgets else name
+        return name + (f" + Sparse({self.sparse.budget})" if self.sparse else "") + ", offloaded" * self.offload
 
     @property
     def policy_name(self) -> str:
@@ -44,6 +50,15 @@ def usual_settings(plan: Plan, budgets: Iterable[int] = ()) -> list[Setting]:
     return settings + [Setting("int4", Auto(n)) for n in budgets if plan.can_evict and n >= SMALLEST_BUDGET]
 
 
+def can_draw(plan: Plan) -> bool:
+    return plan.can_evict and all(plan.text.num_attention_heads <= MOST_GROUP * heads for heads, *_ in plan.shapes)
+
+
+def sparse_choices(plan: Plan, tokens: int) -> list[Sparse]:
+    """The most faithful first."""
+    return [Sparse(n) for n in SPARSE_BUDGETS if can_draw(plan) and n * SPARSE_SHARE <= tokens]
+
+
 class Sizer:
     """`make` gives a setting's empty layers. They are allocated on the meta device, so `nbytes` itself answers."""
 
@@ -54,9 +69,17 @@ class Sizer:
         self.formats = [setting.format for setting in usual_settings(plan)]
         self.shapes = plan.shapes
         self.query_heads = plan.text.num_attention_heads
-        self.can_evict = plan.can_evict
+        self.can_evict, self.sparse_choices = plan.can_evict, sparse_choices(plan, tokens)
 
     def nbytes(self, setting: Setting) -> int:
+        """On the model's device."""
+        return self._total(setting, lambda layer: layer.device_nbytes)
+
+    def host_nbytes(self, setting: Setting) -> int:
+        """What is offloaded."""
+        return self._total(setting, lambda layer: layer.store.host_nbytes)
+
+    def _total(self, setting: Setting, size: Callable[[KVLayer], int]) -> int:
         known: dict[object, int] = {}
         total = 0
         for layer, shape in zip(self.make(setting), self.shapes, strict=True):
@@ -65,17 +88,25 @@ class Sizer:
                 layer.allocate(
                     1, *shape, dtype=self.dtype, device="meta", tokens=self.tokens, num_query_heads=self.query_heads
                 )
-                known[key] = layer.nbytes
+                known[key] = size(layer)
             total += known[key] * self.batch
         return total
 
-    def most_faithful(self, most: int, format: FormatChoice | None = None, policy: PolicyChoice = None) -> Setting:
-        """Packing comes before eviction. A `format` or `policy` that is given stays."""
-        tried = [Setting(name, policy) for name in (self.formats if format is None else [format])]
+    def most_faithful(self, most: int, given: Setting = Setting(None), host: float = 0) -> Setting:  # noqa: B008
+        """Packing comes first, then offloading within the `host`'s bytes, then eviction. What is `given` stays."""
+        format, policy, sparse, _ = given
+        tried = [given._replace(format=name) for name in (self.formats if format is None else [format])]
+        if given.offload and format is None:  # any format might fit, and every byte of it would cross the bus
+            tried = [given._replace(format="int4")]
+        if host and policy is None and self.can_evict:
+            offloaded = [
+                Setting(format or "int4", None, x, True) for x in ([sparse] if sparse else self.sparse_choices)
+            ]
+            tried += [setting for setting in offloaded if self.host_nbytes(setting) <= host]
         for setting in tried:
             if self.nbytes(setting) <= most:
                 return setting
-        if policy is None and self.can_evict and self.tokens > SMALLEST_BUDGET:
+        if policy is None and sparse is None and self.can_evict and self.tokens > SMALLEST_BUDGET:
             budgets = range(SMALLEST_BUDGET, self.tokens)
             fitting = bisect.bisect(budgets, most, key=lambda n: self.nbytes(Setting(format or "int4", Auto(n))))
             tried.append(Setting(format or "int4", Auto(budgets[max(fitting - 1, 0)])))

@@ -86,7 +86,9 @@ def run(model: Any, cache: Any, script: Script, keep: float | None = None) -> Ou
         eos_token_id=[], pad_token_id=0, disable_compile=True, use_cache=True, cache_implementation=None,
     )  # fmt: skip
     nbytes = bytes_of(cache)
-    guesses = model(ids[:, end - 1 :], **{CACHE: cache}).logits[0].argmax(-1).tolist()
+    # One pass over the questions would read every token, and flatter a sparse cache's recall.
+    parts = ids[:, end - 1 :].split(1 if getattr(cache, "sparse", None) else ids.shape[1], 1)
+    guesses = torch.cat([model(part, **{CACHE: cache}).logits[0].argmax(-1) for part in parts]).tolist()
     truth = ids[0].tolist()
     recalled = [all(guesses[column - end] == truth[column] for column in answer) for answer in script.answers]
     speed = (len(clock) - 1) / (clock[-1] - clock[0])
@@ -94,5 +96,5 @@ def run(model: Any, cache: Any, script: Script, keep: float | None = None) -> Ou
 
 
 def bytes_of(cache: Any) -> int:
-    """Of kvfold's cache, or of one of transformers' own."""
-    return cache.nbytes if isinstance(cache, ModelCache) else stock.nbytes(cache.layers)
+    """Of kvfold's cache, or of one of transformers' own, on the model's device."""
+    return cache.device_nbytes or cache.nbytes if isinstance(cache, ModelCache) else stock.nbytes(cache.layers)

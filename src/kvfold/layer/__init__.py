@@ -5,6 +5,8 @@ from .conversion import convert
 from .editing import Commit, plan_crop, plan_join, plan_reorder
 from .kind import LayerKind, LayerSpec
 from .layer import KVLayer, read_at, require_fit
+from .offloaded import require_host
+from .sparsity import Sparse
 from .writing import is_ready, plan_prepare, require_pages
 
 __all__ = [
@@ -13,6 +15,7 @@ __all__ = [
     "LayerKind",
     "LayerSpec",
     "Mark",
+    "Sparse",
     "changing",
     "convert",
     "is_ready",
@@ -22,5 +25,6 @@ __all__ = [
     "plan_reorder",
     "read_at",
     "require_fit",
+    "require_host",
     "require_pages",
 ]

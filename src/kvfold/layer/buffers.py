@@ -22,7 +22,12 @@ from .kind import LayerSpec
 LENGTH, QUANTIZED_END, OLDEST = range(3)
 # These have an axis of slots. A paged layer keeps them in its pool.
 SLOTTED = frozenset(f"{side}_{field}" for side in ("key", "value") for field in ("codes", "scales", "zeros"))
-NAMES = SLOTTED | {"counters", "key_exact", "value_exact", "frame", "table", "limits", *EvictionState._fields}
+# What a sparse layer adds, and an offloaded one. They follow from the others, so they are not saved.
+DERIVED = frozenset(
+    [f"sketch_{name}" for name in ("codes", "scales", "stats", "lengths", "fitted")]
+    + [f"buffer_{name}" for name in ("records", "tags", "stamps", "clock", "tally")]
+)
+NAMES = SLOTTED | DERIVED | {"counters", "key_exact", "value_exact", "frame", "table", "limits", *EvictionState._fields}
 
 
 def describe_sequences(spec: LayerSpec) -> Description:
@@ -83,7 +88,7 @@ def appended(x: Tensor, more: Tensor) -> Tensor:
 
 def follows_dtype(name: str, kv: Spec) -> bool:
     """Whether the tensor holds keys or values as they came."""
-    return name.endswith(("_exact", "sink_keys", "queries")) or (name.endswith("_codes") and kv.k.kind == EXACT)
+    return name.endswith(("_exact", "sink_keys", "queries")) or (name in SLOTTED and kv.k.kind == EXACT)
 
 
 def heads_first(tensors: Mapping[str, Tensor], kv: Spec) -> Mapping[str, Tensor]:

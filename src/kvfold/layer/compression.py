@@ -24,6 +24,7 @@ from . import buffers, decoded, housing
 from .editing import Commit
 from .layer import KVLayer
 from .paged import PagedStore
+from .sparsity import describe_sketch
 from .store import Settings, Store
 
 
@@ -97,7 +98,10 @@ def nbytes_keeping(layer: KVLayer, counts: np.ndarray) -> int:
     """What the layer would hold with these [batch, heads] tokens."""
     store = housing.make_store(_unbounded(layer), _evictor(layer))
     page, fields = store.geometry.page, layer.kind.fields(layer.store.require_spec("compress"))
-    own = sum(prod(shape) * dtype.itemsize for shape, dtype in _describe(layer, store, counts).values())
+    tensors = _describe(layer, store, counts)
+    if layer.sparse is not None:
+        tensors |= describe_sketch(layer.store.require_spec("compress"), tensors["table"][0][2] * page)
+    own = sum(prod(shape) * dtype.itemsize for shape, dtype in tensors.values())
     return own + int((-(-counts // page)).sum()) * page * token_bytes(fields)
 
 

@@ -28,10 +28,13 @@ class ContiguousStore(Store):
         tensors = buffers.heads_first(self.tensors, self.require_spec("This").kv)
         return {name: x[row, :, start:stop] for name, x in tensors.items() if name in buffers.SLOTTED}
 
-    @classmethod
-    def around(cls, origin: Store, tensors: Mapping[str, Tensor], slots: int, with_evictor: bool) -> "ContiguousStore":
+    @staticmethod
+    def around(origin: Store, tensors: Mapping[str, Tensor], slots: int, with_evictor: bool) -> "ContiguousStore":
         """A scratch store like `origin`, with copies of these tensors in `slots` slots."""
-        twin, spec = cls(origin.settings, {}, Mark()), origin.require_spec("This")
+        twin, spec = (
+            ContiguousStore(origin.settings._replace(sparse=None, offload=False), {}, Mark()),
+            origin.require_spec("This"),
+        )
         description = buffers.describe_sequences(spec) | twin.describe_slots(spec, slots)
         own = {name: buffers.padded(tensors[name], shape) for name, (shape, _) in description.items()}
         twin.install(
@@ -40,8 +43,8 @@ class ContiguousStore(Store):
         twin.shortest, twin.longest, twin.even_heads = origin.shortest, origin.longest, origin.even_heads
         return twin
 
-    def _count_slots(self) -> int:
-        return self.tensors["key_codes"].shape[1 if self.layout.token_major else 2]
+    def _count_slots(self, tensors: Mapping[str, Tensor]) -> int:
+        return tensors["key_codes"].shape[1 if self.layout.token_major else 2]
 
     def _make_view(self) -> View:
         kv, counters = self.require_spec("This").kv, self.tensors["counters"]

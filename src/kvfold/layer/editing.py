@@ -73,6 +73,7 @@ def plan_crop(layer: Parts, counts: Sequence[int]) -> Commit:
             store.forget_stats(stale)
         store.shortest, store.longest = int(left.min()), int(left.max())
         store.settle()
+        store.cropped()
         if evictor is not None:
             evictor.cropped(sequences.lengths, min(counts))
 
@@ -98,7 +99,7 @@ def plan_reorder(layer: Parts, rows: Tensor) -> Commit:
 def plan_join(layer: Parts, other: Parts) -> Commit:
     if type(other) is not type(layer):
         raise CacheError(f"join takes another {type(layer).__name__}, not {type(other).__name__}.")
-    for name in ("format", "layout", "policy", "head_budgets", "rotary"):
+    for name in ("format", "layout", "policy", "head_budgets", "rotary", "sparse", "offload"):
         if (ours := getattr(layer, name)) != (theirs := getattr(other, name)):
             raise CacheError(f"Rows can join only with the same {name}: {theirs} is not {ours}.")
     for x in (layer, other):
@@ -142,6 +143,8 @@ def move(layer: Parts, like: Tensor) -> None:
     if store.layout.geometry.page:
         raise CacheError("A paged layer cannot leave its pool. kvfold.convert it to Growable() first.")
     checks.supported_dtype(like.dtype)
+    if store.settings.offload and like.device != spec.device:
+        raise CacheError("An offloaded layer stays with its GPU. To move it, save it and load it there.")
     if housing.shares_pages(layer):
         housing.adopt(layer, store := housing.unshared(layer), None)
     source = store.copy(max(store.longest, 1), with_evictor=True) if store.geometry.page else store
@@ -153,3 +156,4 @@ def move(layer: Parts, like: Tensor) -> None:
     source.install(spec._replace(dtype=like.dtype, device=like.device), moved)
     if source is not store:
         housing.adopt(layer, housing.paged_from(source, store.settings, layer.evictor), layer.evictor)
+    layer.store.forget_sketch()  # exact keys are rounded anew

@@ -7,6 +7,7 @@ from ..eviction import Evictor
 from ..layouts import Growable
 from .changes import Mark, changing
 from .contiguous import ContiguousStore
+from .offloaded import OffloadedStore
 from .paged import PagedStore
 from .private_pool import PAGE_SIZE, PrivatePoolStore
 from .store import Settings, Store
@@ -18,6 +19,8 @@ def make_store(settings: Settings, evictor: Evictor | None) -> Store:
     geometry, is_even = settings.layout.geometry, evictor is None or evictor.is_even
     if evictor is not None and not evictor.is_compressed:
         geometry = geometry._replace(max_slots=evictor.slots, evicts=True)
+    if settings.offload:
+        return OffloadedStore(settings._replace(geometry=geometry), {}, Mark())
     if evictor is None or is_even or geometry.page:
         store: Store = (PagedStore if geometry.page else ContiguousStore)(
             settings._replace(geometry=geometry), {}, Mark()
@@ -43,7 +46,7 @@ def adopt(layer: Parts, store: Store, evictor: Evictor | None) -> None:
 def share_pages(layer: Parts) -> None:
     """Move a growable layer that keeps every token into pages, so that copies of its sequences cost nothing."""
     old = layer.store
-    if layer.evictor is None and isinstance(old, ContiguousStore) and old.geometry.max_slots is None:
+    if layer.evictor is None and type(old) is ContiguousStore and old.geometry.max_slots is None:
         new = PrivatePoolStore(old.settings._replace(geometry=old.geometry._replace(page=PAGE_SIZE)), {}, Mark(), None)
         new.fill_from(old)
         adopt(layer, new, None)
@@ -74,8 +77,16 @@ def paged_from(scratch: Store, settings: Settings, evictor: Evictor | None) -> S
 
 @contextmanager
 def filling(layer: Parts) -> Iterator[None]:
-    """Within it, a new and empty layer is contiguous. Pages are taken last, when it is known how many are needed."""
+    """Within it, a new and empty layer is contiguous. Pages or pinned memory are taken last, when the size is known."""
     final = layer.store
+    if final.settings.offload:
+        adopt(layer, plain := make_store(final.settings._replace(offload=False), None), None)
+        yield
+        final.tensors = {}
+        final.install(plain.spec, dict(plain.tensors))
+        final.recount()
+        adopt(layer, final, None)
+        return
     if not final.geometry.page:
         yield
         return

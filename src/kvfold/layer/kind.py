@@ -1,5 +1,6 @@
 """What a layer's records are, and who attends them. A latent layer has a kind of its own, and shares all the rest."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ..errors import CacheError
 from ..formats import Format
 from ..layouts import Geometry, Layout
 from ..ops import attention, pages, reference
-from ..ops.state import MAX_DIM, Spec
+from ..ops.state import MAX_DIM, Attended, Spec
 from ..policies import Policy
 
 
@@ -28,7 +29,7 @@ class LayerKind:
 
     # Whether a slot is one key and one value, which can then be viewed, or moved as they are.
     has_vectors = True
-    attend = staticmethod(attention.attend)
+    attend: Callable[..., Attended] = staticmethod(attention.attend)
 
     def stored_format(self, format: Format, layout: Layout, policy: Policy | None, backend: str | None) -> Format:
         """Also refuses the settings that this kind cannot serve."""

@@ -18,9 +18,10 @@ from ..ops.addresses import first_query
 from ..ops.gradients import tracked
 from ..ops.state import FEW, Chunk
 from ..policies import Policy, require_policy
-from . import buffers, checks, compiled, decoded, editing, housing, padding, writing
+from . import buffers, checks, compiled, decoded, editing, housing, padding, sketching, writing
 from .changes import Mark, changing
 from .kind import LayerKind, LayerSpec
+from .sparsity import Sparse, require_group, require_partners
 from .store import Settings, Store
 
 
@@ -37,6 +38,8 @@ class KVLayer(nn.Module):
     A `policy` evicts tokens beyond its budget. A layout with a window keeps its ring instead. The policy's score is
     told the layer's `index`, which is by default its place in its first `Cache`. `head_budgets` gives each KV head
     a budget of its own, in place of the policy's.
+
+    With `sparse`, a decode step reads only some of the tokens. `offload` then keeps their codes in pinned host memory.
 
     Triton kernels run on a CUDA device, Numba ones on a CPU, and their PyTorch twins elsewhere;
     `backend` overrides that.
@@ -56,6 +59,8 @@ class KVLayer(nn.Module):
         backend: str | None = None,
         index: int | None = None,
         head_budgets: Sequence[int] | None = None,
+        sparse: Sparse | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__()
         format, layout = (
@@ -64,6 +69,7 @@ class KVLayer(nn.Module):
         )
         require_layout(layout)
         checks.layer_settings(token_axis, rotary, index)
+        require_partners(sparse, offload, self.kind, layout, policy)
         stored, geometry = self.kind.stored_format(format, layout, policy, backend), layout.geometry
         self.token_axis, self.rotary, self.index, self.mark = token_axis, rotary, index, Mark()
         self._format, self._policy, self._backend = format, policy, backend
@@ -80,7 +86,8 @@ class KVLayer(nn.Module):
                 )
         self.head_budgets = checks.head_budgets(head_budgets, policy)
         evictor = None if policy is None else Evictor.fitting(policy, self.head_budgets, format, geometry, rotary)
-        settings = Settings(self.kind, stored if evictor is None else evictor.narrow(stored), layout, geometry, rotary)
+        stored = stored if evictor is None else evictor.narrow(stored)
+        settings = Settings(self.kind, stored, layout, geometry, rotary, sparse, offload)
         self.store: Store = housing.make_store(settings, evictor)
         self.store.tensors = cast(dict[str, Tensor], self._buffers)
         housing.adopt(self, self.store, evictor)
@@ -97,6 +104,14 @@ class KVLayer(nn.Module):
     def policy(self) -> Policy | None:
         """None also where a policy has no work: in a ring, or with a capacity within its budget."""
         return None if self.evictor is None or self.evictor.is_compressed else self._policy
+
+    @property
+    def sparse(self) -> Sparse | None:
+        return self.store.sparse
+
+    @property
+    def offload(self) -> bool:
+        return self.store.settings.offload
 
     @property
     def backend(self) -> str | None:
@@ -121,6 +136,12 @@ class KVLayer(nn.Module):
         return self.store.nbytes
 
     @property
+    def device_nbytes(self) -> int:
+        """The part of `nbytes` that is on an accelerator: all but the offloaded codes, or 0 on a CPU."""
+        spec = self.store.spec
+        return 0 if spec is None or spec.device.type == "cpu" else self.store.nbytes - self.store.host_nbytes
+
+    @property
     def capacity(self) -> int:
         """Slots allocated for each row; with pages, those that its block table can name."""
         return self.store.capacity
@@ -134,7 +155,8 @@ class KVLayer(nn.Module):
         return (self.store.view()[1].lengths + self.store.tensors.get("evicted", 0))[:, 0].tolist()
 
     def extra_repr(self) -> str:
-        return ", ".join(str(x) for x in (self._format, self.layout, self.policy) if x is not None)
+        settings = self._format, self.layout, self.policy, self.sparse, "offload=True" if self.offload else None
+        return ", ".join(str(x) for x in settings if x is not None)
 
     def forward(
         self,
@@ -273,6 +295,7 @@ class KVLayer(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.mark.depth:  # the copy of an unusable layer is unusable too
             self.store.settle()
+        self.store.copy_into(memo)
         twin = memo[id(self)] = object.__new__(type(self))
         with torch.inference_mode(False):
             twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
@@ -300,6 +323,8 @@ class KVLayer(nn.Module):
             k, v, valid, spec = self._accept(k, v, valid)
         tokens = (q if k is None else k).shape[2]
         kind.require_queries(q, spec, tokens, write_kv and softcap is None and sink_logits is None)
+        if store.sparse is not None:
+            require_group(q.shape[1], spec.kv.heads)
         softmax, is_recording = checks.softmax(q, scale, softcap, sink_logits), ops.is_recording(spec.device)
         is_tracked = ops.is_transformed() or (torch.is_grad_enabled() and bool(tracked(q, k, v, sink_logits)))
         vars(self)["_is_tracked"] = is_tracked  # setting a module's attribute is slow beside a decode step
@@ -314,6 +339,9 @@ class KVLayer(nn.Module):
             backend = kind.operations(kind.backend_name(self._backend, spec.device, is_tracked))
             (storage, sequences), bounds = store.view(), store.bounds(is_recording)
             call = backend, storage, sequences, chunk, softmax, bounds
+            attend = kind.attend
+            if store.sparse is not None:
+                attend = sketching.way_to_attend(store, backend, tokens, self.index or 0, is_recording)
             if write_kv and self.evictor is not None:
                 self.evictor.scale = softmax.scale
             # A short call stores as it attends. A long one may run out of memory, and must then have changed nothing.
@@ -321,10 +349,10 @@ class KVLayer(nn.Module):
                 with changing(self.mark):
                     if self.evictor is not None:
                         writing.remember(self, backend, sequences, chunk, bounds)
-                    out = kind.attend(*call, True).out
+                    out = attend(*call, True).out
                     writing.count(self, chunk, tokens, is_recording)
             else:
-                out = kind.attend(*call, False).out
+                out = attend(*call, False).out
                 if write_kv:
                     writing.store_chunk(self, chunk, tokens, overflows, is_recording)
             out = out if valid is None else padding.spread(out, valid)

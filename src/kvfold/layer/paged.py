@@ -1,6 +1,6 @@
 """The store of the paged layout: each head has a list of pages from a pool, which it copies before it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -205,8 +205,8 @@ class PagedStore(Store):
         assert self.allocator.memory is not None
         return pages.carve(self.allocator.memory, self.kind.fields(self.require_spec("This")), 1, self.geometry.page)
 
-    def _count_slots(self) -> int:
-        return self.tensors["table"].shape[2] * self.geometry.page
+    def _count_slots(self, tensors: Mapping[str, Tensor]) -> int:
+        return tensors["table"].shape[2] * self.geometry.page
 
     def _make_view(self) -> View:
         tensors, counters = self.tensors, self.tensors["counters"]

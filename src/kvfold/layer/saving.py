@@ -21,6 +21,7 @@ from .buffers import LENGTH
 from .conversion import make_compressed
 from .kind import LayerSpec
 from .layer import KVLayer
+from .sparsity import Sparse
 from .store import Store
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -55,6 +56,8 @@ def _state_of(layer: KVLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "compressed": {"sinks": evictor.policy.sinks, "recent": evictor.policy.recent}
         if evictor and evictor.is_compressed
         else None,
+        "sparse": layer.sparse and asdict(layer.sparse),
+        "offload": layer.offload,
         "held": None,
     }
     if (spec := store.spec) is None:
@@ -103,6 +106,8 @@ def restore(
     entry = saved.description["layers"][index]
     settings = dict(entry["layout"])
     layout = layouts.SAVED[settings.pop("kind")](**settings)
+    # Where there is no GPU to spare, or in a pool, the same tokens are simply not offloaded.
+    offload = entry.get("offload", False) and pool is None and torch.device(device).type == "cuda"
     if pool is not None and layout.geometry.max_slots is None:
         layout = Paged(pool, token_major=layout.token_major)
     layer = kind(
@@ -114,12 +119,14 @@ def restore(
         backend=backend,
         index=entry.get("index"),
         head_budgets=entry["policy"] and entry.get("head_budgets"),
+        sparse=entry.get("sparse") and Sparse(**entry["sparse"]),
+        offload=offload,
     )
     if (idle := entry.get("idle_policy")) and not idle["kind"].startswith("custom"):
         layer._policy = eviction.restore_policy(idle, None)
         layer.head_budgets = checks.head_budgets(entry["head_budgets"], layer._policy)
     if entry.get("compressed"):
-        if layer.evictor is not None or layer.is_latent or layout.geometry.window:
+        if layer.evictor is not None or layer.is_latent or layer.offload or layout.geometry.window:
             raise ValueError("a layer of its kind cannot be compressed")
         make_compressed(layer, **entry["compressed"])
     if entry["held"] is not None:

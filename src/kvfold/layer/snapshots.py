@@ -46,7 +46,8 @@ def take(layer: Parts, row: int, length: int) -> Snapshot:
     """Of a sequence that has seen `length` tokens. Its tensors may be views of the layer's."""
     store, evictor = layer.store, layer.evictor
     spec = store.require_spec("This")._replace(batch=1)
-    tensors = {name: x[row] for name, x in store.tensors.items() if name not in buffers.SLOTTED | {"table", "limits"}}
+    left_out = buffers.SLOTTED | buffers.DERIVED | {"table", "limits"}
+    tensors = {name: x[row] for name, x in store.tensors.items() if name not in left_out}
     if is_append_only(layer):
         return Snapshot(spec, tensors, 0, 0, (0, None))
     lengths = tensors["counters"][:, LENGTH]
@@ -72,6 +73,7 @@ def restore(layer: Parts, snapshot: Snapshot, tokens: int) -> None:
     query_heads = len(tensors["queries"]) if "queries" in tensors else None
     with changing(layer.mark):
         writing.make_room(layer, snapshot.spec, snapshot.slots or tokens, query_heads)
+        store.forget_sketch()
         for name in tensors.keys() - buffers.SLOTTED:
             x, own = tensors[name], store.tensors[name][0]
             if len(own) < len(x):  # the survivors' positions are as wide as the layer was when it was taken

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,13 @@ from ..eviction.evictor import Description
 from ..eviction.moving import View
 from ..formats import Format, Rotary
 from ..layouts import Geometry, Layout
-from ..ops.state import NO_LIMIT, Bounds
+from ..ops.sketch import Buffer, first_drawn
+from ..ops.state import NO_LIMIT, Attended, Bounds
 from . import buffers, checks
 from .buffers import LENGTH
 from .changes import Mark, changing
 from .kind import LayerKind, LayerSpec
+from .sparsity import Sparse, completed, describe_sketch
 
 # An exported program writes to these stores' tensors without telling them.
 _exported: weakref.WeakSet["Store"] = weakref.WeakSet()
@@ -31,6 +33,8 @@ class Settings(NamedTuple):
     layout: Layout
     geometry: Geometry  # the layout's, within the policy's slots
     rotary: Rotary | None
+    sparse: Sparse | None = None
+    offload: bool = False
 
 
 class Write(NamedTuple):
@@ -49,12 +53,16 @@ class Store(ABC):
 
     def __init__(self, settings: Settings, tensors: dict[str, Tensor], mark: Mark) -> None:
         self.settings, self.tensors, self.mark = settings, tensors, mark
-        self.kind, self.format, self.layout, self.geometry, self.rotary = settings
+        self.kind, self.format, self.layout, self.geometry, self.rotary, self.sparse, _ = settings
         self.spec: LayerSpec | None = None
         self.capacity = 0  # slots that a head can name
         self.shortest = self.longest = 0  # no head holds fewer tokens than the first, or more than the second
         self.even_heads = True
         self.epoch = 0  # counts the times that the tensors have moved
+        # For `sketching`: the tokens ever written, or a bound; that count when the sketch last caught up, or None if no
+        # head has one; and the count at which a head may need new statistics.
+        self.added, self.refit_at = 0, 0
+        self.sketched_at: int | None = None
         self._view: tuple[Tensor, View] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +71,19 @@ class Store(ABC):
     @property
     def nbytes(self) -> int:
         return sum(x.untyped_storage().nbytes() for x in self.tensors.values())
+
+    @property
+    def host_nbytes(self) -> int:
+        """The part of `nbytes` that is offloaded."""
+        return 0
+
+    @property
+    def buffer(self) -> Buffer | None:
+        return None
+
+    def attend_whole(self, *call: Any) -> Attended:
+        """A sparse layer's long write."""
+        return self.kind.attend(*call)
 
     def require_spec(self, action: str) -> LayerSpec:
         if self.spec is None:
@@ -151,23 +172,19 @@ class Store(ABC):
         slots = self.slots_for(needed)
         if needed > slots and not self.geometry.window and not self.geometry.evicts:
             raise CacheError(f"The cache has a capacity of {slots} tokens, not {needed}.")
-        description = self.describe_slots(spec, slots)
-        if spec == self.spec:
-            wider = {name: buffers.padded(self.tensors[name], shape) for name, (shape, _) in description.items()}
-            self.install(spec, self.tensors | wider)
-        else:
-            self._start(spec, buffers.allocate(buffers.describe_sequences(spec) | description, spec, self.rotary))
+        (self._grow if spec == self.spec else self._allocate)(spec, slots)
 
     def install(self, spec: LayerSpec | None, tensors: dict[str, Tensor]) -> None:
         """Put other tensors in the place of all."""
+        tensors = self._with_sketch(spec, tensors)
         with changing(self.mark):
             self.tensors.clear()
             self.tensors.update(tensors)
             self.spec, self._view, self.epoch = spec, None, self.epoch + 1
-            self.capacity = 0 if spec is None else self._count_slots()
+            self.capacity, self.refit_at = 0 if spec is None else self._count_slots(tensors), 0
 
     def wrote(self, tokens: int, counts: Tensor | None) -> None:
-        self.longest += tokens
+        self.longest, self.added = self.longest + tokens, self.added + tokens
         if counts is None:
             self.shortest += tokens
         elif counts.is_cpu:
@@ -175,11 +192,27 @@ class Store(ABC):
 
     def expect(self, tokens: int) -> None:
         """Count tokens only in the upper bound, since a replay may never come."""
-        self.longest += tokens
+        self.longest, self.added = self.longest + tokens, self.added + tokens
 
     def limit_to(self, budget: int | np.ndarray) -> None:
         """Count an eviction."""
         self.shortest, self.longest = min(self.shortest, int(np.min(budget))), min(self.longest, int(np.max(budget)))
+        self.forget_sketch()
+
+    def forget_sketch(self) -> None:
+        """The slots hold other tokens now."""
+        if self.sparse is not None and self.spec is not None:
+            self.refit_at = 0
+            self.tensors["sketch_lengths"].zero_()
+            self.tensors["sketch_fitted"].zero_()
+
+    def cropped(self) -> None:
+        """After the counters have been cut back. A sketch whose statistics saw dropped tokens goes too."""
+        if self.sparse is not None:
+            sketched, fitted = self.tensors["sketch_lengths"], self.tensors["sketch_fitted"]
+            lengths, self.refit_at = self.view()[1].lengths, 0
+            fitted *= fitted + first_drawn(self.require_spec("crop").kv.sinks) <= lengths
+            sketched.copy_(sketched.minimum(lengths) * (fitted > 0))
 
     def clear(self) -> None:
         """Forget every token. A store that grows gives back its memory; the others keep their addresses."""
@@ -194,6 +227,7 @@ class Store(ABC):
         self.shortest = self.longest = 0
         self.tensors["counters"].zero_()
         self.forget_stats(None)
+        self.forget_sketch()
 
     def forget_stats(self, rows: Sequence[int] | None) -> None:
         if (stats := self.tensors.get("frame")) is not None and self.spec is not None:
@@ -216,7 +250,9 @@ class Store(ABC):
         """Copies of the other's sequences, after these or in their place."""
         spec, theirs = other.require_spec("join"), other.tensors
         if keeps_own:
-            tensors = {name: buffers.appended(x, theirs[name]) for name, x in self.tensors.items()}
+            # What follows a view of offloaded records is not spare.
+            own = {name: x.clone() for name, x in self.tensors.items()} if self.settings.offload else self.tensors
+            tensors = {name: buffers.appended(x, theirs[name]) for name, x in own.items()}
         else:
             tensors = {name: buffers.padded(x, x.shape) for name, x in theirs.items()}
         self.install(spec._replace(batch=len(tensors["counters"])), tensors)
@@ -233,6 +269,23 @@ class Store(ABC):
 
     def settle(self) -> None:  # noqa: B027
         """Give back what is claimed and not used. It comes before any sharing, and after a crop."""
+
+    def copy_into(self, memo: dict[int, Any]) -> None:  # noqa: B027
+        """Give `copy.deepcopy` the copies that it would not make well."""
+
+    def _grow(self, spec: LayerSpec, slots: int) -> None:
+        description = self.describe_slots(spec, slots)
+        wider = {name: buffers.padded(self.tensors[name], shape) for name, (shape, _) in description.items()}
+        self.install(spec, self.tensors | wider)
+
+    def _allocate(self, spec: LayerSpec, slots: int) -> None:
+        description = buffers.describe_sequences(spec) | self.describe_slots(spec, slots)
+        self._start(spec, self._with_sketch(spec, buffers.allocate(description, spec, self.rotary)))
+
+    def _with_sketch(self, spec: LayerSpec | None, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.sparse is None or spec is None:
+            return tensors
+        return completed(tensors, describe_sketch(spec, self._count_slots(tensors)), spec)
 
     def _require_fit(self, spec: LayerSpec) -> None:  # noqa: B027
         """Further refusals of a new spec."""
@@ -256,7 +309,7 @@ class Store(ABC):
         """Each field of some slots of one sequence, [heads, slots, width]: views, or copies out of pages."""
 
     @abstractmethod
-    def _count_slots(self) -> int: ...
+    def _count_slots(self, tensors: Mapping[str, Tensor]) -> int: ...
 
     @abstractmethod
     def _make_view(self) -> View: ...

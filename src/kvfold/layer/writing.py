@@ -13,7 +13,7 @@ from ..eviction import Evictor
 from ..layouts import Allocator
 from ..ops.addresses import lengths_of
 from ..ops.state import Bounds, Chunk, QueryRing, Sequences
-from . import buffers
+from . import buffers, sketching
 from .changes import Mark, changing
 from .kind import LayerSpec
 from .paged import PagedStore
@@ -56,6 +56,8 @@ def plan_prepare(layer: Parts, tokens: int) -> Callable[[], bool]:
 
     def commit() -> bool:
         _make_way(layer, spec, needed, tokens, None, True, None)
+        if store.sparse is not None:
+            sketching.refresh(store, layer.operations)
         with changing(layer.mark):
             store.expect(tokens)
             if evictor is not None:
@@ -68,6 +70,8 @@ def plan_prepare(layer: Parts, tokens: int) -> Callable[[], bool]:
 def is_ready(layer: Parts) -> bool:
     """Whether `prepare(1)` would only count, so that it may as well come after the replay."""
     store, evictor = layer.store, layer.evictor
+    if store.sparse is not None and sketching.is_due(store):
+        return False
     has_pages = not isinstance(store, PagedStore) or store.room > 0
     return has_pages and store.longest < store.bounds().limit and (evictor is None or not evictor.is_due(1))
 
@@ -102,6 +106,8 @@ def _require_recordable(layer: Parts, spec: LayerSpec, query_heads: int | None) 
     store.require_spec("A capture or an export")
     if torch.compiler.is_exporting() and store.geometry.grows:
         raise CacheError("A growable or paged layer reallocates, so it cannot be exported. Use Static or Ring.")
+    if torch.compiler.is_exporting() and store.sparse is not None:
+        raise CacheError("A sparse layer rebuilds its sketch from the host, so it cannot be exported.")
     if torch.compiler.is_exporting() and evictor is not None:
         raise CacheError("A policy evicts from the host, so it cannot be exported. A Ring bounds memory too.")
     if evictor is not None and query_heads is not None:

@@ -1,5 +1,7 @@
 """Attention of one call: pick the way that suits its length, and run it on a back end."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -25,11 +27,13 @@ from .state import EXACT, FEW, Attended, Bounds, Chunk, Partial, Ragged, Sequenc
 BLOCK_BYTES = 2**26
 # The largest mask that is built for SDPA.
 MASK_ELEMENTS = 2**23
+# From a block's size and the number of slots, where to read each block of a history that has no window.
+Stages = Callable[[int, int], Iterable[tuple[Storage, Sequences]]]
 
 
 def attend(
     backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
-    write_kv: bool,
+    write_kv: bool, stages: Stages | None = None,
 ) -> Attended:  # fmt: skip
     """Attend the history and the chunk's own tokens, which are seen exact; then, with `write_kv`, store them."""
     q, k, v, counts, ragged = chunk
@@ -37,7 +41,7 @@ def attend(
     needs_grad = torch.is_grad_enabled() and tracked(q, k, v, softmax.sink_logits)
     if needs_grad and backend is not reference:
         with torch.no_grad():
-            out, lse = attend(backend, storage, sequences, chunk, softmax, bounds, write_kv)
+            out, lse = attend(backend, storage, sequences, chunk, softmax, bounds, write_kv, stages)
         return Attended(without_backward(out, needs_grad), lse)
     if torch.compiler.is_exporting():  # the one way that has no branch on the number of tokens
         return backend.step(storage, sequences, chunk, softmax, bounds, write_kv)
@@ -64,7 +68,7 @@ def attend(
     elif fits_sdpa and backend.PREFERS_SDPA and _fits_one_mask(q, storage, sequences, bounds):
         out = _masked_sdpa(backend, storage, sequences, chunk, softmax, bounds)
     else:
-        out, lse = _in_blocks(backend, storage, sequences, chunk, softmax, bounds)
+        out, lse = _in_blocks(backend, storage, sequences, chunk, softmax, bounds, stages)
     if write_kv:
         backend.store(storage, sequences, chunk, bounds)
     return Attended(out, lse if softmax.returns_lse else None)
@@ -101,8 +105,9 @@ def _masked_sdpa(
 
 
 def _in_blocks(
-    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds
-) -> tuple[Tensor, Tensor]:
+    backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
+    stages: Stages | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Decode the history a block at a time. With many queries, that costs little beside the products."""
     q, spec, tokens = chunk.q, storage.spec, chunk.tokens
     assert q is not None
@@ -114,13 +119,15 @@ def _in_blocks(
 
     size = _block_tokens(q, spec, sequences)
     for start, end, most in history_ranges(storage, sequences, bounds, first, tokens if chunk.k is None else 0):
-        for offset in range(0, most, size):
+        offsets = range(0, most, size)
+        views = stages(size, most) if stages and most else [(storage, sequences)] * len(offsets)
+        for offset, view in zip(offsets, views, strict=True):
             # Few operations, since their launches set the pace of a short write.
             width, begin = min(size, most - offset), start + offset if offset else start
             stop = end.clamp(begin, begin + width)
             positions = begin + torch.arange(width, dtype=begin.dtype, device=q.device)
             spans = torch.cat([first, begin, stop], 2)
-            block = backend.unpack(storage, sequences, positions.masked_fill_(positions >= stop, -1), q.dtype)
+            block = backend.unpack(*view, positions.masked_fill_(positions >= stop, -1), q.dtype)
             total = backend.attend_block(spec, chunk, block, spans, softmax, total)
             del block  # before the next one is decoded
     if chunk.k is not None:

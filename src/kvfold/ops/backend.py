@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .sketch import Buffer, Draw, Fetched, Sketch
 from .state import Attended, Bounds, Chunk, Partial, QueryRing, Sequences, Softmax, Spec, Storage
 
 
@@ -21,6 +22,20 @@ class Backend(Protocol):
 
         If the chunk has no keys, its queries' own tokens are the newest stored.
         """
+
+    def draw(
+        self, storage: Storage, sequences: Sequences, sketch: Sketch, chunk: Chunk, softmax: Softmax, bounds: Bounds
+    ) -> Draw:
+        """The packed slots to read for one query a sequence, in a storage with no window; see `ops.sketch`."""
+
+    def fetch(self, buffer: Buffer, drawn: Draw) -> Fetched:
+        """Copy the drawn records that the buffer lacks over its oldest ones. Some may find no line."""
+
+    def step_drawn(
+        self, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool,
+        drawn: Draw, fetched: Fetched | None,
+    ) -> Attended:  # fmt: skip
+        """`step`, over only the drawn of the packed slots, each with its weight divided by its chance."""
 
     def store(self, storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
         """Pack the chunk's real tokens into the slots after each length. A head that would pass a limit takes none."""

@@ -46,6 +46,26 @@ def carve(memory: Tensor, fields: Fields, heads: int, page_size: int) -> dict[st
     return views
 
 
+def record_bytes(fields: Fields) -> int:
+    """Of a token whose parts lie together. A GPU loads 16 aligned bytes at once."""
+    return -(-sum(map(_aligned, fields.values())) // 16) * 16
+
+
+def record_views(records: Tensor, fields: Fields) -> dict[str, Tensor]:
+    """[..., width] views of uint8 [..., record_bytes]. The codes come first, so that they are the best aligned."""
+    views, start = {}, 0
+    for name in sorted(fields, key=lambda name: name.partition("_")[2]):
+        width, dtype = fields[name]
+        with torch.inference_mode(False):
+            views[name] = records[..., start : start + width * dtype.itemsize].view(dtype)
+        start += _aligned(fields[name])
+    return views
+
+
+def _aligned(field: tuple[int, torch.dtype]) -> int:
+    return -(-field[0] * field[1].itemsize // 4) * 4
+
+
 def storage_of(spec: Spec, tensors: Mapping[str, Tensor]) -> Storage:
     """From `carve`'s views, and the residual tokens and statistics under the names that saved files use."""
     get = tensors.get

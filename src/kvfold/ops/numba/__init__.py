@@ -1,7 +1,18 @@
 """The operations for a CPU. Those that are large matrix products or copies are PyTorch's, which is as fast there."""
 
-from ..reference import alignment, apply_rope, attend_block, compact, last_similar, peak_weights, received, remember
+from ..reference import (
+    alignment,
+    apply_rope,
+    attend_block,
+    compact,
+    fetch,
+    last_similar,
+    peak_weights,
+    received,
+    remember,
+)
 from .operations import step, store, unpack, unpack_side
+from .sparse import draw, step_drawn
 
 PREFERS_SDPA = True
 
@@ -11,11 +22,14 @@ __all__ = [
     "apply_rope",
     "attend_block",
     "compact",
+    "draw",
+    "fetch",
     "last_similar",
     "peak_weights",
     "received",
     "remember",
     "step",
+    "step_drawn",
     "store",
     "unpack",
     "unpack_side",

@@ -15,7 +15,9 @@ def prepare_queries(e: Emitter, quad: Value, row: Value, dim: Value, per_byte: V
             vnni.split_queries(e, quad, row, dim, count)
 
 
-def attend_codes(e: Emitter, quad: Value, row: Value, used: Value, keys: Block, values: Block) -> None:
+def attend_codes(
+    e: Emitter, quad: Value, row: Value, used: Value, keys: Block, values: Block, biases: Value | None = None
+) -> None:
     """A multiple of four tokens, up to BLOCK, that every query sees. Without VNNI, they come from `widen`."""
     logits = e.stack(16 * BLOCK)
     state = e, quad, row, logits, used
@@ -25,6 +27,8 @@ def attend_codes(e: Emitter, quad: Value, row: Value, used: Value, keys: Block, 
     else:
         products.multiply_keys(*state, keys, I8)
     softmax.scale_logits(*state, keys.scales, keys.bits)
+    if biases is not None:
+        softmax.bias_logits(e, logits, used, biases)
     softmax.weigh(*state)
     softmax.scale_weights(*state, values.scales, values.bits)
     if e.has_vnni:

@@ -62,7 +62,10 @@ def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel]:
     return step, unpack, share
 
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("state.py")]
+_SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *map(Path(__file__).parent.with_name, ("state.py", "sketch.py")),
+]
 _STAMP = int(hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8], 16)
 try:
     step, unpack, _share = _entry_points(_STAMP, on_disk=True)

@@ -28,6 +28,13 @@ def shift_logits(e: Emitter, quad: Value, row: Value, logits: Value, used: Value
         e.store(logits + i * 16, e.load(logits + i * 16) + shift)
 
 
+def bias_logits(e: Emitter, logits: Value, used: Value, biases: Value) -> None:
+    """Add a float for each token."""
+    for i in e.loop(0, used, e.lanes // 4):
+        bias = e.load(biases + i * 4, lanes=e.lanes // 4).pick(lane // 4 for lane in range(e.lanes))
+        e.store(logits + i * 16, e.load(logits + i * 16) + bias)
+
+
 def weigh(e: Emitter, quad: Value, row: Value, logits: Value, used: Value) -> None:
     """Logits become weights. DECAY is then the factor for the sums so far, and BIAS, which is added to them, is 0."""
     fields = quad + row * ROWS

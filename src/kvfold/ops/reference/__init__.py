@@ -1,7 +1,9 @@
 """The operations in plain PyTorch: the definition of each kernel, and the back end for any device."""
 
-from .attention import attend_block, step
+from .attention import attend_block, step, step_drawn
 from .compact import compact
+from .draw import draw
+from .fetch import fetch
 from .remember import remember
 from .rope import apply_rope
 from .scores import alignment, last_similar, peak_weights, received
@@ -16,11 +18,14 @@ __all__ = [
     "apply_rope",
     "attend_block",
     "compact",
+    "draw",
+    "fetch",
     "last_similar",
     "peak_weights",
     "received",
     "remember",
     "step",
+    "step_drawn",
     "store",
     "unpack",
     "unpack_side",

@@ -1,6 +1,7 @@
 """Attention in fp32, a block of keys at a time, merged by log-sum-exp."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +16,14 @@ from ..addresses import (
     quantized_end,
     residual_positions,
     run_of,
+    take,
     visible,
 )
+from ..sketch import Draw, Fetched
 from ..state import Attended, Bounds, Chunk, Partial, Sequences, Side, Softmax, Spec, Storage
 from . import codecs, stats
 from .codecs import Vectors
+from .draw import chance_of, slots_of
 from .ragged import rectangular, to_flat, to_rows
 from .store import store
 from .unpack import packed_at
@@ -28,27 +32,79 @@ from .unpack import packed_at
 BLOCK_ELEMENTS = 2**20
 
 
+class _Block(NamedTuple):
+    """Some packed tokens."""
+
+    keys: codecs.Packed
+    values: codecs.Packed
+    positions: Tensor
+    bias: Tensor | None = None  # added to their logits
+
+
 def step(
     storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
 ) -> Attended:
+    return _step(storage, sequences, chunk, softmax, bounds, write_kv, _all_slots(storage, sequences, bounds))
+
+
+def step_drawn(
+    storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool,
+    drawn: Draw, fetched: Fetched | None,
+) -> Attended:  # fmt: skip
+    blocks = _drawn_slots(storage, sequences, drawn, fetched)
+    return _step(storage, sequences, chunk, softmax, bounds, write_kv, blocks)
+
+
+def _all_slots(storage: Storage, sequences: Sequences, bounds: Bounds) -> Iterator[_Block]:
+    spec, end, capacity = storage.spec, quantized_end(storage.spec, sequences), capacity_of(storage, sequences)
+    for slots in slices(min(bounds.longest, capacity), _block_size(spec, sequences)):
+        held = position_in(_arange(slots, end), lengths_of(sequences), spec.pinned, capacity)
+        keys, values = (_slice(storage, sequences, side, slots) for side in (storage.k, storage.v))
+        yield _Block(keys, values, torch.where((held >= spec.sinks) & (held < end), held, -1))
+
+
+def _drawn_slots(storage: Storage, sequences: Sequences, drawn: Draw, fetched: Fetched | None) -> Iterator[_Block]:
+    slots, bias = slots_of(drawn).flatten(2), -chance_of(drawn.picks).flatten(2).log()
+    for part in slices(slots.shape[2], _block_size(storage.spec, sequences)):
+        own = slots[:, :, part]
+        if own.is_cpu and own.max() < 0:
+            continue
+        sides = [packed_at(storage, sequences, side, own.clamp(min=0)) for side in (storage.k, storage.v)]
+        if fetched is not None:
+            lines = torch.where(own < 0, -1, fetched.lines.flatten(2)[:, :, part])
+            sides = [_buffered(x, side, lines) for x, side in zip(sides, fetched.buffer[2:4], strict=True)]
+        yield _Block(sides[0], sides[1], own, bias[:, :, None, part])
+
+
+def _buffered(packed: codecs.Packed, copies: Side, lines: Tensor) -> codecs.Packed:
+    def either(x: Tensor | None, copy: Tensor | None) -> Any:
+        return None if x is None or copy is None else torch.where(lines[..., None] < 0, x, take(copy, None, lines))
+
+    return either(packed[0], copies.codes), either(packed[1], copies.scales), either(packed[2], copies.zeros)
+
+
+def _block_size(spec: Spec, sequences: Sequences) -> int:
+    return max(BLOCK_ELEMENTS // (sequences.lengths.shape[0] * spec.heads * spec.k.dim), 64)
+
+
+def _step(
+    storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool,
+    blocks: Iterator[_Block],
+) -> Attended:  # fmt: skip
     spec, given, chunk = storage.spec, chunk, rectangular(chunk)
     q, k, v = chunk[:3]
     assert q is not None and given.q is not None
-    batch, _, tokens, _ = q.shape
+    tokens = q.shape[2]
     positions = run_of(first_query(sequences, chunk), tokens, counts_of(chunk))
     queries, measured = _fold(q.float() * softmax.scale, spec), stats.of(storage, sequences)
-    end, capacity = quantized_end(spec, sequences), capacity_of(storage, sequences)
 
     # The queries are rotated as the keys were, so that no key has to be rotated back.
     rotated, shift = stats.enter_queries(queries, measured, spec.k)
     total = _empty(queries, spec)
-    size = max(BLOCK_ELEMENTS // (batch * spec.heads * spec.k.dim), 64)
-    for slots in slices(min(bounds.longest, capacity), size):
-        held = position_in(_arange(slots, q), lengths_of(sequences), spec.pinned, capacity)
-        seen = visible(positions, torch.where((held >= spec.sinks) & (held < end), held, -1), spec)
-        keys = codecs.factor(_slice(storage, sequences, storage.k, slots), spec.k)
-        values = codecs.factor(_slice(storage, sequences, storage.v, slots), spec.v)
-        total = _merge(total, _attend(rotated, keys, values, seen, softmax, shift))
+    for block in blocks:
+        keys, values = codecs.factor(block.keys, spec.k), codecs.factor(block.values, spec.v)
+        seen = visible(positions, block.positions, spec)
+        total = _merge(total, _attend(rotated, keys, values, seen, softmax, shift, block.bias))
     total = Partial(stats.leave(total.out, measured, spec.v, is_key=False), total.lse)
 
     exact = [] if k is None or v is None else [(k, v, positions)]
@@ -104,7 +160,10 @@ def _own_columns(rows: slice, spec: Spec, size: int) -> Iterator[slice]:
     yield from slices(rows.stop, size, start)
 
 
-def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0) -> Partial:
+def _attend(
+    q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, shift: Tensor | float = 0.0,
+    bias: Tensor | None = None,
+) -> Partial:  # fmt: skip
     live = seen.any(2)[..., None]
     if q.requires_grad:  # autograd keeps the keys, which may be views of slots that are about to be written
         k = Vectors._make(x if x is None else torch.where(live, x, 0) for x in k)
@@ -114,6 +173,8 @@ def _attend(q: Tensor, k: Vectors, v: Vectors, seen: Tensor, softmax: Softmax, s
         logits = logits + q.sum(-1, keepdim=True) * k.offset.mT
     if softmax.softcap is not None:
         logits = (logits / softmax.softcap).tanh() * softmax.softcap
+    if bias is not None:
+        logits = logits + bias
     logits = torch.where(seen[:, :, None], logits.unflatten(2, (-1, seen.shape[2])), -torch.inf).flatten(2, 3)
     row_max = logits.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
     weights = (logits - row_max).exp()

@@ -3,6 +3,9 @@
 from .common import INTERPRETED
 from .compact import compact
 from .dense import attend_block
+from .draw import draw
+from .drawn import step_drawn
+from .fetch import fetch
 from .peaks import peak_weights
 from .received import received
 from .remember import remember
@@ -21,11 +24,14 @@ __all__ = [
     "apply_rope",
     "attend_block",
     "compact",
+    "draw",
+    "fetch",
     "last_similar",
     "peak_weights",
     "received",
     "remember",
     "step",
+    "step_drawn",
     "store",
     "unpack",
     "unpack_side",

@@ -29,6 +29,16 @@ class MergePlan(NamedTuple):
     overlaps: bool = False
 
 
+class DrawPlan(NamedTuple):
+    lists: int  # of a head: each has a program that scans, and one that attends
+    tile: int  # slots that are scanned at once
+    warps: int
+    stages: int
+    sample_warps: int
+    overlaps: bool = False
+    leads: bool = False  # whether the scan may begin while the sample is still at work
+
+
 class UnpackPlan(NamedTuple):
     tile: int  # tokens that a program takes at once
     channels: int  # in the stripe of the output that it writes
@@ -92,6 +102,29 @@ def _tiling(spec: Spec, dtype: torch.dtype, batch: int, queries: int) -> tuple[S
     if spec.v.bits == 2 and rows < 16 and batch > 8:  # two warps would both unpack such narrow values
         return StepPlan(rows, 64, 1, 2), 8
     return StepPlan(rows, 64 if widest > 64 else LONGEST_TILE, 2, 3, 168), 12 if is_coarse and rows == 16 else 8
+
+
+@cache
+def plan_draw(width: int, heads: int, group: int, device: torch.device) -> DrawPlan:
+    """`heads` are those of all sequences. The plan is the same at any length, and so are the sums' last bits."""
+    if INTERPRETED:  # its time goes by programs and tiles, whatever their size
+        return DrawPlan(2, 256, 4, 1, 4)
+    # Six programs that attend fit on a processor, and each head has one more for its residual tokens.
+    lists = max(processors(device) * 6 // heads - 1, 1)
+    return DrawPlan(
+        lists, max(min(2**15 // width, 2**11 // (1 << (group - 1).bit_length())), 64), 4, 3, 8, can_overlap(device)
+    )
+
+
+@cache
+def plan_drawn(
+    spec: Spec, dtype: torch.dtype, group: int, lists: int, is_buffered: bool, device: torch.device
+) -> tuple[StepPlan, MergePlan]:
+    overlaps = can_overlap(device)
+    plan = _tiling(spec, dtype, 1, group)[0]._replace(overlaps=overlaps)
+    # Five stages fetch codes two tiles ahead, and their picks two more. A buffer's second loads leave no room.
+    plan = plan._replace(stages=5) if plan.warps == 2 and spec.k.bits < 8 and not is_buffered else plan
+    return plan, MergePlan(64, 4, overlaps) if lists > 16 else MergePlan(16, 1, overlaps)
 
 
 @cache

@@ -52,7 +52,7 @@ def query_planes(state: T, q: T, head: T, scale: T, SPEC: tl.constexpr) -> T:
         if q.dtype != tl.float32:
             x = x.to(tl.float16).to(tl.float32)  # the sum must be of the numbers that are multiplied
         unit: tl.constexpr = plane_unit(SPEC.k.kind, SPEC.k.bits, 0)
-        cut = _deal(x, planes_of(SPEC.k.bits))
+        cut = deal(x, planes_of(SPEC.k.bits))
         planes: T = ()
         for plane in tl.static_range(planes_of(SPEC.k.bits)):
             y = cut[plane] * (plane_unit(SPEC.k.kind, SPEC.k.bits, plane) / unit)
@@ -61,13 +61,13 @@ def query_planes(state: T, q: T, head: T, scale: T, SPEC: tl.constexpr) -> T:
 
 
 @triton.jit
-def _deal(x: T, COUNT: tl.constexpr) -> T:
+def deal(x: T, COUNT: tl.constexpr) -> T:
     """The tuple of x[:, i::COUNT]."""
     if COUNT == 1:
         return (x,)
     else:
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-        evens, odds = _deal(even, COUNT // 2), _deal(odd, COUNT // 2)
+        evens, odds = deal(even, COUNT // 2), deal(odd, COUNT // 2)
         hands: T = ()
         for index in tl.static_range(COUNT // 2):
             hands = hands + (evens[index], odds[index])
