@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvfold
 from drawing import chances, check_step, filled
 from kvfold import CacheError, Growable, KVLayer, Paged, Pool, Ring, Sparse, Static
-from models import MIXED, assert_same_run, prompt, run, tiny
+from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
 from oracle import (
     DEVICE,
     FORMATS,
@@ -24,6 +24,7 @@ from oracle import (
     snapshot,
     tokens,
 )
+from test_families import FAMILIES
 from test_latent_models import LATENT
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -252,6 +253,16 @@ def test_a_model_generates_alike_through_the_switch_its_prefixes_and_a_file(opti
             model(ids, **step, past_key_values=x).logits for x in (cache, kvfold.load(tmp_path / "cache", model))
         )
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("family", "changes"), [("gemma4_text", FAMILIES["gemma4_text"]), ("qwen3_next", HYBRID)])
+def test_layers_that_share_keys_or_recur_read_all_within_a_large_budget(family, changes):
+    """The capacity is large enough that the steps take the sparse kernels."""
+    model, inputs = tiny(family, **changes), prompt(150, 90)
+    wanted = run(model.generate, inputs, kvfold.for_model(model, "int8"), 4)
+    assert_same_run(
+        run(model.generate, inputs, kvfold.for_model(model, "int8", max_tokens=999, sparse=Sparse(99)), 4), wanted
+    )
 
 
 def test_a_stored_prefix_is_sketched_again():

@@ -21,6 +21,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import cgutils
 
+import drawing
 import kvfold
 from kvfold import Format, Growable, KVLayer, Paged, Pool, Ring, Static
 from oracle import DEVICE, FORMATS, assert_close, check_write, expected, relative_error, tokens
@@ -75,7 +76,7 @@ def test_the_kernels_are_right_without_extensions(generic):
 
 @pytest.mark.parametrize("has_vnni", [False, True])
 def test_sixteen_lanes_are_right_when_emulated(tmp_path, has_vnni):
-    run(tmp_path, "vnni" if has_vnni else "wide", "check")
+    run(tmp_path, "vnni" if has_vnni else "wide", "check", *["sparse"] * has_vnni)
     assert (tmp_path / "target").read_text() == f"Target(lanes=16, has_vnni={has_vnni})"
 
 
@@ -302,6 +303,14 @@ def check_nans():
         torch.testing.assert_close(spoiled.attend(inputs[0]), wanted, atol=0, rtol=0, equal_nan=True)
 
 
+def check_sparse_steps():
+    for format, dim in itertools.product(FORMATS, (16, 48, 128, 512)):
+        layer = drawing.filled(300, format, shape={"heads": (5, 1), "dim": dim}, backend="numba")
+        step = tokens(1, 1, (5, 1), dim)
+        wanted = drawing.chances(layer, step[0], backend="reference")[..., :300]
+        assert (drawing.check_step(layer, *step) != wanted).sum() <= 2  # a chance may round the other way
+
+
 def compile_attend():
     """Nothing is run: the host may lack the instructions."""
     from numba import typeof
@@ -335,6 +344,8 @@ def main(jobs):
             step.reset_mock()
             check()
             assert step.called
+    if "sparse" in jobs:
+        check_sparse_steps()
     for name in ("step", "unpack") if "save" in jobs else ():
         (source,) = getattr(launching, name).inspect_llvm().values()
         (folder / f"{name}.ll").write_text(source)

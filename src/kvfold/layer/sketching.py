@@ -26,8 +26,6 @@ from .store import Store
 
 # The keys that statistics are taken from.
 FITTED = 1024
-# The most channels of keys that are decoded at once.
-BLOCK_ELEMENTS = 2**23
 
 
 def way_to_attend(
@@ -80,9 +78,9 @@ def _refit(store: Store, backend: ops.Backend) -> None:
     wanted = np.where(lengths < least, 0, count // stride * stride)
     is_stale, start = (wanted != fitted).any(1), 0
     behind = np.where(wanted > 0, lengths - np.where(is_stale[:, None], 0, sketched), 0)
-    for is_due, run in groupby(is_stale):
+    for needs_fit, run in groupby(is_stale):
         rows = slice(start, start := start + len(list(run)))
-        if is_due:
+        if needs_fit:
             _fit(store, backend, rows, wanted[rows])
         extend(store, backend, rows, int(behind[rows].max()))
     store.sketched_at = store.added if wanted.any() else None
@@ -93,22 +91,14 @@ def _fit(store: Store, backend: ops.Backend, rows: slice, counts: np.ndarray) ->
     (kv, _, _, device), tensors = store.require_spec("This"), store.tensors
     tensors["sketch_lengths"][rows].zero_()
     tensors["sketch_fitted"][rows].zero_()
-    fitted, size = upload(counts, device), max(BLOCK_ELEMENTS // (kv.heads * FITTED * kv.k.dim), 1)
+    fitted, size = upload(counts, device), max(_block_elements(device) // (kv.heads * FITTED * kv.k.dim), 1)
+    neutral = neutral_stats(kv.k.dim, kv.v.dim, store.rotary, device)[None, None]
     for start in range(0, len(counts) if counts.any() else 0, size):
-        some = slice(rows.start + start, min(rows.start + start + size, rows.stop))
-        offsets = torch.arange(FITTED, device=device) * fitted[start : start + size, :, None] // FITTED
-        keys = _keys(
-            store,
-            backend,
-            some,
-            torch.where(fitted[start : start + size, :, None] > 0, first_drawn(kv.sinks) + offsets, -1),
-        )
-        known = (
-            tensors["frame"][some]
-            if kv.calibrated
-            else neutral_stats(kv.k.dim, kv.v.dim, store.rotary, device)[None, None]
-        )
-        tensors["sketch_stats"][some] = fit_sketch(keys, known)
+        own = fitted[start : start + size, :, None]
+        some = slice(rows.start + start, rows.start + start + len(own))
+        slots = first_drawn(kv.sinks) + torch.arange(FITTED, device=device) * own // FITTED
+        keys = _keys(store, backend, some, torch.where(own > 0, slots, -1))
+        tensors["sketch_stats"][some] = fit_sketch(keys, tensors["frame"][some] if kv.calibrated else neutral)
     tensors["sketch_fitted"][rows] = fitted
 
 
@@ -116,7 +106,7 @@ def extend(store: Store, backend: ops.Backend, rows: slice, most: int) -> None:
     """Sketch the tokens that these sequences have gained, which are at most so many."""
     codes, scales, stats, sketched = (x[rows] for x in sketch_of(store, 0)[:4])
     ends = store.view()[1].lengths[rows] * (store.tensors["sketch_fitted"][rows] > 0)
-    size = max(BLOCK_ELEMENTS // (sketched.numel() * stats.shape[3]), TAIL)
+    size = max(_block_elements(codes.device) // (sketched.numel() * stats.shape[3]), TAIL)
     for done in range(0, most, size):
         count = (ends - sketched).clamp(0, min(size, most - done))
         slots = run_of(sketched[..., None], min(size, most - done), count[..., None])
@@ -129,3 +119,8 @@ def _keys(store: Store, backend: ops.Backend, rows: slice, slots: Tensor) -> Ten
     storage, sequences = narrowed(*store.view(), rows)
     sequences = sequences._replace(quantized_end=sequences.lengths, even_heads=False)
     return backend.unpack_side(storage, sequences, slots, torch.float32, True)
+
+
+def _block_elements(device: torch.device) -> int:
+    """The most channels of keys that are decoded at once. A CPU wants them in its cache, and a GPU few launches."""
+    return 2**19 if device.type == "cpu" else 2**23

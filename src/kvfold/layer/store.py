@@ -211,7 +211,9 @@ class Store(ABC):
         if self.sparse is not None:
             sketched, fitted = self.tensors["sketch_lengths"], self.tensors["sketch_fitted"]
             lengths, self.refit_at = self.view()[1].lengths, 0
-            fitted *= fitted + first_drawn(self.require_spec("crop").kv.sinks) <= lengths
+            kv = self.require_spec("crop").kv
+            # With only residual tokens left, the keys may be packed anew.
+            fitted *= (fitted + first_drawn(kv.sinks) <= lengths) & (lengths > kv.sinks + kv.recent)
             sketched.copy_(sketched.minimum(lengths) * (fitted > 0))
 
     def clear(self) -> None:
