@@ -108,6 +108,7 @@ def test_eval_has_rows_for_a_profile_and_for_compress(command, stored, small, mo
     _, out, _ = command("eval", *small[:2], "--tokens", 400, "--json", "--plot", "plot.svg")
     dense, *shrunk = json.loads(out)["settings"][2:]
     assert [re.sub(r"\(\d+\)", "", row["setting"]) for row in shrunk] == [
+        "int4 + Sparse", *["int4 + Sparse, offloaded"] * torch.cuda.is_available(),
         "int4 + Auto, profile", "int4 + Auto, profile", "int4 + compress(0.35)",
     ]  # fmt: skip
     assert len(stored()) == 1 and all(row["kl"] > dense["kl"] for row in shrunk)
