@@ -18,9 +18,9 @@ def key_of(chunk: Chunk, softmax: Softmax, limit: int | None) -> tuple[Any, ...]
         return None
     return (
         q.stride(), k.stride(), v.stride(), q.shape, q.dtype, scale, softcap, limit,
-        q.data_ptr() % 16, k.data_ptr() % 16, v.data_ptr() % 16,
-        None if counts is None else (counts.dtype, counts.data_ptr() % 16),
-        None if sinks is None else (sinks.dtype, sinks.data_ptr() % 16),
+        q.data_ptr() % 16 == 0, k.data_ptr() % 16 == 0, v.data_ptr() % 16 == 0,
+        None if counts is None else (counts.dtype, counts.data_ptr() % 16 == 0),
+        None if sinks is None else (sinks.dtype, sinks.data_ptr() % 16 == 0),
     )  # fmt: skip
 
 
