@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cells import distinct, in_k, one, where
+from cells import distinct, in_k, where
 from kvfold.cli import plot
 from results import PUBLISHED, Rows
 
@@ -26,12 +26,10 @@ def speed(attention: Rows, generate: Rows, path: Path) -> None:
 
     shapes = distinct(generate, "shape")
     models = {
-        (f"kvfold {cache}", colour): [row["speedup"] for row in where(generate, cache=cache)]
-        + [1 / one(generate, cache=cache, shape=shapes[0])["prefill_ratio"]]
+        (f"kvfold {cache}", colour): [row["speedup"] for row in where(generate, cache=cache, way="compiled")]
         for cache, colour in (("int4", "#1f6fb2"), ("exact", "#999999"))
     }
-    labels = [*map(in_k, shapes), f"prefill\n{in_k(shapes[0])}"]
-    _bars(right, "Generation, against transformers' DynamicCache", labels, models)
+    _bars(right, "Compiled decoding, against DynamicCache", [*map(in_k, shapes)], models)
     left.set_ylabel("Times as fast; below 1 is slower")
     left.margins(y=0.15)
     figure.supxlabel("Batch x tokens. One H100, Llama-3.1-8B's shape, random weights and tensors.", fontsize=10)

@@ -10,11 +10,11 @@ def headline(attention: Rows, generate: Rows, memory: Rows, quality: Rows, facts
     sizes = [times(one(memory, format=x, layout="Static")["times_smaller"]) + " smaller" for x in formats]
     losses = [number(one(plain, cache=x)["KL"], 2) for x in formats]
     peer = number(min(row["KL"] for row in plain if "axes" in row["cache"]), 2)
-    decoding = times(one(generate, shape="8 x 32768", cache="int4")["speedup"])
+    decoding = times(one(generate, shape="8 x 32768", cache="int4", way="compiled")["speedup"])
     kept = {row["setting"]: str(row["facts"]) for row in where(facts, model=facts[0]["model"])}
     body = [
         ["Decode attention, 16 x 32K tokens", *speeds, "the best bf16 kernel"],
-        ["Tokens a second, 8 x 32K", "", decoding, "`generate()` with `DynamicCache`"],
+        ["Tokens a second, 8 x 32K, `compile=True`", "", decoding, "`generate()` with `DynamicCache`"],
         ["Memory at 32K tokens", *sizes, "bf16"],
         ["KL", *losses, f"{peer} for the best 4-bit `QuantizedCache`"],
         ["Facts recalled, of 96", "", kept["int4"], f"{kept['full']} for the full cache"],
@@ -79,13 +79,41 @@ def writes(writes: Rows) -> str:
 
 
 def generation(generate: Rows) -> str:
-    def line(row: Row) -> list[str]:
-        decoding = number(row["tokens/s"]), times(row["speedup"])
-        prefill = number(row["prefill_s"]), times(row["prefill_ratio"])
-        return [in_k(row["shape"]), row["cache"], *decoding, *prefill, number(row["cache_GB"])]
+    def line(shape: str) -> list[str]:
+        stock, *ours = where(generate, shape=shape)
+        cells = (f"{number(row['step_ms'])} ({times(row['speedup'])})" for row in ours)
+        sizes = (number(one(generate, shape=shape, cache=x, way="graph")["cache_GB"]) for x in ("exact", "int4"))
+        return [in_k(shape), number(stock["step_ms"]), *cells, " / ".join(sizes)]
 
-    head = ["Batch x prompt", "Cache", "Tokens a second", "Ratio", "Prefill, s", "Ratio", "Cache, GB"]
-    return table(head, map(line, generate))
+    names = [f"{row['cache']}, {row['way']}" for row in where(generate, shape=generate[0]["shape"])[1:]]
+    head = ["Batch x prompt", "DynamicCache", *names, "Cache, GB: exact / int4"]
+    return table(head, map(line, distinct(generate, "shape")))
+
+
+def engines(generate: Rows, overheads: Rows, vllm_speed: Rows) -> str:
+    def line(shape: str, name: str, theirs: float) -> list[str]:
+        ours = one(generate, shape=shape, cache="int4", way="compiled")["step_ms"]
+        return [in_k(shape), name, number(theirs), number(ours), times(theirs / ours)]
+
+    def in_vllm(cache: str, measure: str) -> float:
+        return one(vllm_speed, cache=cache, measure=measure)["value"]
+
+    body = [
+        line("1 x 1024", "transformers' compiled `StaticCache`", one(overheads, measure="A compiled step")["peer"]),
+        line("1 x 1024", "vLLM, bf16 cache", in_vllm("auto", "short_step_ms")),
+        line("8 x 32768", "vLLM, bf16 cache", in_vllm("auto", "long_step_ms")),
+        line("8 x 32768", "vLLM, fp8 cache", in_vllm("fp8", "long_step_ms")),
+    ]
+    return table(["Batch x prompt", "Peer", "Its step, ms", "kvfold's int4, compiled", "Ratio"], body)
+
+
+def overheads(overheads: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        peer = "" if row["peer"] is None else f"{row['peer']:.2f}, {row['against']}"
+        return [row["measure"], f"{row['ours']:.2f}", peer]
+
+    rows = (row for row in overheads if row["measure"] != "A compiled step")  # which `engines` has
+    return table(["", "kvfold's int4, ms", "Beside"], map(line, rows))
 
 
 def startup(startup: Rows) -> str:

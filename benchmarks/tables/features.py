@@ -82,7 +82,10 @@ def cpu(cpu: Rows) -> str:
 def switch(switch: Rows) -> str:
     def line(row: Row) -> list[str]:
         peer = "" if row["peer"] is None else f"{number(row['peer'])}, {row['against']}"
-        ratio = times(row["peer"] and row["ours"] / row["peer"])
+        ratio = ""
+        if row["peer"] is not None:
+            share = row["ours"] / row["peer"]
+            ratio = f"{times(1 / share)} the speed" if row["unit"] == "ms" else f"{times(share)} the memory"
         return [f"{in_k(row['measure'])}, {row['unit']}", number(row["ours"]), peer, ratio]
 
     return table(["", "With the switch", "Beside", "Ratio"], map(line, switch))

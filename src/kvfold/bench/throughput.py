@@ -20,7 +20,6 @@ from transformers import DynamicCache
 from ..hf import Profile, calibrate, for_model, generate
 from ..hf.arguments import CACHE
 from ..hf.trial import bytes_of
-from ..layer import convert
 from ..policies import Auto, Policy
 from .documents import KEEP
 from .models import fill, random_llama, without_cudnn
@@ -29,6 +28,7 @@ from .timing import TOLERANCE, Row, now, require_close
 
 # A step's activations and logits; and one layer's decoded keys and scores while it evicts.
 SCRATCH_PER_ROW, EVICTING_PER_ROW = 4e6, 90e6
+JOINED = 6  # rows at a time
 SHARES = (0.4, 2.8, 0.4, 0.4)
 
 
@@ -85,12 +85,22 @@ def _room(device: torch.device, make: Callable[[], Any]) -> int:
     return int((torch.cuda.mem_get_info(device)[0] - 1e9) / (row * 1.03 + scratch))
 
 
+def _grow(cache: Any, batch: int) -> None:
+    """From one row. Repeated rows would share their pages, and joined ones have their own."""
+    one, several = cache.fork(), cache.fork()
+    for _ in range(min(batch, JOINED) - 1):
+        several.join(one)
+    for part in [several] * ((batch - 1) // JOINED) + [one] * ((batch - 1) % JOINED):
+        cache.join(part)
+
+
 def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[list[float], float | None, int]:
     """Each step's seconds, the error, and the cache's bytes."""
     is_stock = type(cache) is DynamicCache
-    cache.batch_repeat_interleave(batch)
-    if not is_stock and cache.policy is not None:
-        convert(cache)  # gives each row pages of its own
+    if is_stock or cache.policy is None:
+        cache.batch_repeat_interleave(batch)
+    else:
+        _grow(cache, batch)
     ids = torch.randint(1, model.config.vocab_size, (batch, seen + 1), device=model.device)
     clock: list[float] = []
 
