@@ -67,7 +67,7 @@ def sample_kernel(
 ) -> None:  # fmt: skip
     """From one sample of one head, each query's offset; see `ops.reference.draw`."""
     wait_for_previous(PLAN.overlaps)
-    let_next_start(PLAN.leads)
+    let_next_start(PLAN.overlaps)
     pack: tl.constexpr = slots_in_row(SPEC.k.dim)
     group: tl.constexpr = padded(GROUP, 1)
     # Wide sketches would not fit in the registers all at once.

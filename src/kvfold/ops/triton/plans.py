@@ -35,8 +35,7 @@ class DrawPlan(NamedTuple):
     warps: int
     stages: int
     sample_warps: int
-    overlaps: bool = False
-    leads: bool = False  # whether the scan may begin while the sample is still at work
+    overlaps: bool = False  # whether the scan may begin while the sample runs, which could crowd it on few processors
 
 
 class UnpackPlan(NamedTuple):
@@ -111,9 +110,7 @@ def plan_draw(width: int, heads: int, group: int, device: torch.device) -> DrawP
         return DrawPlan(2, 256, 4, 1, 4)
     # Six programs that attend fit on a processor, and each head has one more for its residual tokens.
     lists = max(processors(device) * 6 // heads - 1, 1)
-    return DrawPlan(
-        lists, max(min(2**15 // width, 2**11 // (1 << (group - 1).bit_length())), 64), 4, 3, 8, can_overlap(device)
-    )
+    return DrawPlan(lists, max(min(2**15 // width, 2**11 // (1 << (group - 1).bit_length())), 64), 4, 3, 8)
 
 
 @cache
