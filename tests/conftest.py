@@ -1,3 +1,4 @@
+import io
 import os
 from importlib.util import find_spec
 
@@ -75,6 +76,8 @@ def command(capsys, monkeypatch):
     """Runs it in this process. Returns its exit code, stdout and stderr."""
 
     from kvfold import cli
+
+    monkeypatch.setattr("sys.stdin", io.StringIO())  # generate reads what is piped in
 
     def call(*args):
         monkeypatch.setattr("sys.argv", ["kvfold", *map(str, args)])

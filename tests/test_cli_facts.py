@@ -103,7 +103,7 @@ def test_plan_sizes_with_a_profile_but_never_makes_one(ask, command, stored, sma
 
 
 def test_eval_has_rows_for_a_profile_and_for_compress(command, stored, small, monkeypatch):
-    monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [])
+    monkeypatch.setattr("kvfold.hf.evaluation.QUANTIZED", [])
     monkeypatch.setattr("kvfold.hf.sizing.FORMATS", ["int4"])
     _, out, _ = command("eval", *small[:2], "--tokens", 400, "--json", "--plot", "plot.svg")
     dense, *shrunk = json.loads(out)["settings"][2:]

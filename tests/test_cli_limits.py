@@ -13,7 +13,8 @@ import transformers as tf
 
 import kvfold
 from kvfold.cli import inputs, prompts
-from kvfold.cli.conversation import Conversation, make_policy
+from kvfold.cli.conversation import Conversation
+from kvfold.cli.request import Request
 
 BOOK = Path(__file__).parent.parent / "examples" / "first-chapters.txt"
 
@@ -60,11 +61,12 @@ def test_a_text_with_no_spaces_loses_nothing_between_its_pieces(small, small_pie
 
 def test_beyond_the_context_an_answer_is_that_of_the_whole_prompt(small):
     text, answers = ["one two three " * 800], []
+    request = Request(str(small[1]), [], max_new_tokens=4, format="exact", policy="endless", budget="100")
     for context in (None, 10**6):  # with the second, generate() is given every id
-        conversation = Conversation(str(small[1]), "exact", make_policy("endless", 100), None, text)
+        conversation = Conversation(request, text)
         conversation.prompter.context = context or conversation.prompter.context
-        for turn in (text, ["And?"]):
-            conversation.answer(turn, 4)
+        for turn in (*text, "And?"):
+            conversation.ask(turn)
         answers.append(conversation.ids.tolist())
     assert answers[0] == answers[1]
 

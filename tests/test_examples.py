@@ -53,7 +53,7 @@ def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
 
     for kind in (tf.AutoConfig, tf.AutoModelForCausalLM):
         monkeypatch.setattr(kind, "from_pretrained", functools.partial(load_tiny, kind.from_pretrained))
-    monkeypatch.setattr("kvfold.cli.evaluation.QUANTIZED", [])
+    monkeypatch.setattr("kvfold.hf.evaluation.QUANTIZED", [])
     monkeypatch.setattr("kvfold.hf.sizing.FORMATS", ["exact"])
     monkeypatch.chdir(tmp_path)
     Path("book.txt").write_text((ROOT / "examples" / "first-chapters.txt").read_text("utf-8")[:1400], "utf-8")

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .cache import Cache
     from .errors import CacheError
     from .formats import Format, Rotary
-    from .hf import Profile, calibrate, compress, disable, enable, for_model, generate
+    from .hf import Profile, calibrate, compress, disable, enable, evaluate, for_model, generate
     from .layer import KVLayer, Sparse, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
@@ -41,6 +41,7 @@ __all__ = [
     "convert",
     "disable",
     "enable",
+    "evaluate",
     "for_model",
     "generate",
     "load",
@@ -54,7 +55,7 @@ _HOMES = {
     "cache": ("Cache",),
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
-    "hf": ("Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"),
+    "hf": ("Profile", "calibrate", "compress", "disable", "enable", "evaluate", "for_model", "generate"),
     "layer": ("KVLayer", "Sparse", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),

@@ -5,12 +5,15 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from .. import __version__
 from ..errors import CacheError
 from ..io.sizes import parse_bytes, parse_tokens
+from . import inputs
+from .request import Request
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")]
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder. It may be a LoRA adapter.")]
 FormatName = Annotated[
     str | None,
     typer.Option(
@@ -30,6 +33,20 @@ FormatName = Annotated[
     ),
 ]
 Document = Annotated[Path | None, typer.Option(help="A UTF-8 text file that the model reads first.")]
+System = Annotated[str | None, typer.Option(help="The system prompt.", metavar="TEXT", show_default="the model's")]
+Temperature = Annotated[
+    float | None,
+    typer.Option(help="Sample at this temperature. 0 takes the likeliest token.", show_default="the model's"),
+]
+TopP = Annotated[
+    float | None,
+    typer.Option(help="Sample from the likeliest tokens that add up to this, such as 0.9.", show_default="the model's"),
+]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Make sampled answers repeat.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="Where the model runs, such as cpu or cuda:1.", show_default="the GPU, if there is one"),
+]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 SaveCache = Annotated[Path | None, typer.Option(help="Save the cache here afterwards, to go on from it later.")]
 LoadCache = Annotated[Path | None, typer.Option(help="Go on from a saved cache, without reading its text again.")]
@@ -40,6 +57,26 @@ class Dtype(enum.StrEnum):
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
+
+
+class BackendName(enum.StrEnum):
+    triton = "triton"
+    numba = "numba"
+    reference = "reference"
+
+
+Precision = Annotated[
+    Dtype | None,
+    typer.Option(help="What the model runs in.", case_sensitive=False, show_default="the model's; float32 on a CPU"),
+]
+Backend = Annotated[
+    BackendName | None,
+    typer.Option(
+        help="Whose kernels run. reference is plain PyTorch.",
+        case_sensitive=False,
+        show_default="triton on a GPU, numba on a CPU",
+    ),
+]
 
 
 class PolicyName(enum.StrEnum):
@@ -133,10 +170,37 @@ SLOW = (
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"kvfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _request(options: dict[str, Any], document: inputs.Text) -> Request:
+    """The back end's name goes on as a plain string, since caches report it."""
+    options = {name: x.value if isinstance(x, enum.Enum) else x for name, x in options.items()}
+    return Request(document=document, **{name: x for name, x in options.items() if name not in ("prompt", "file")})
+
+
 @app.command()
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask.", show_default=False)] = "",
     model: Model = DEFAULT_MODEL,
+    file: Document = None,
+    system: System = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    max_new_tokens: MaxNewTokens = 256,
     format: FormatName = None,
     policy: Evict = None,
     budget: Budget = None,
@@ -144,36 +208,38 @@ def generate(
     no_profile: NoProfile = False,
     sparse: SparseBudget = None,
     offload: Offload = False,
-    file: Document = None,
     keep: Keep = None,
-    max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
     load_cache: LoadCache = None,
+    dtype: Precision = None,
+    device: Device = None,
+    backend: Backend = None,
 ) -> None:
-    """Stream an answer, then report the cache's bytes, the speed and the back end on stderr."""
-    from . import inputs
+    """Stream an answer, then report the cache's bytes, the speed and the back end on stderr.
 
-    document = inputs.read_document(file)
-    text = inputs.join(document, prompt)
-    inputs.check_files(save_cache, load_cache)
-    inputs.check_keep(keep, policy or budget, file or load_cache)
-    kept = inputs.check_budget(policy, budget)
-    source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
-    reads = inputs.check_sparse(sparse, offload, policy or budget or keep, load_cache)
-    from .conversation import Conversation, make_policy
+    A text that is piped in is read as --file is. Beside --load-cache, ask for that with --file -.
+    """
+    options = dict(locals())
+    # A shell loop that asks many questions about one document has those questions on its stdin.
+    is_piped = file is None and not (load_cache and prompt) and not inputs.is_typed()
+    request = _request(options, inputs.read_document(inputs.STDIN if is_piped else file, may_be_empty=is_piped))
+    opening = inputs.join(request.document, prompt)
+    from .conversation import Conversation
 
-    conversation = Conversation(
-        model, format, make_policy(policy, kept), load_cache, text, source, keep, reads, offload
-    )
-    if keep is not None:
-        conversation.compress(document, text, keep)
-    conversation.answer(text, max_new_tokens)
+    conversation = Conversation(request, opening)
+    conversation.ask(prompt)
     conversation.save(save_cache)
 
 
 @app.command()
 def chat(
     model: Model = DEFAULT_MODEL,
+    file: Document = None,
+    system: System = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    max_new_tokens: MaxNewTokens = 256,
     format: FormatName = None,
     policy: Evict = None,
     budget: Budget = None,
@@ -181,66 +247,83 @@ def chat(
     no_profile: NoProfile = False,
     sparse: SparseBudget = None,
     offload: Offload = False,
-    file: Document = None,
     keep: Keep = None,
-    max_new_tokens: MaxNewTokens = 256,
     save_cache: SaveCache = None,
     load_cache: LoadCache = None,
+    dtype: Precision = None,
+    device: Device = None,
+    backend: Backend = None,
 ) -> None:
-    """Answer one line at a time, keeping one cache across the turns. Ctrl-D ends it."""
-    from . import inputs
+    """Answer one line at a time from one cache. /reset starts again, /save FILE saves it, and Ctrl-D ends it."""
+    options = dict(locals())
+    if file == inputs.STDIN:
+        raise CacheError("chat reads its questions from stdin, so --file must name a file. generate takes --file -.")
+    request = _request(options, inputs.read_document(file))
+    from .chatting import run
+    from .conversation import Conversation
 
-    document = inputs.read_document(file)
-    inputs.check_files(save_cache, load_cache)
-    inputs.check_keep(keep, policy or budget, file or load_cache)
-    kept = inputs.check_budget(policy, budget)
-    source = inputs.check_profile(profile, no_profile, is_evicting=kept is not None, saved=load_cache)
-    reads = inputs.check_sparse(sparse, offload, policy or budget or keep, load_cache)
-    from .conversation import Conversation, make_policy
-
-    conversation = Conversation(
-        model, format, make_policy(policy, kept), load_cache, document, source, keep, reads, offload
-    )
-    for line in inputs.typed_lines():
-        text = inputs.join(document, line)
-        if keep is not None:
-            conversation.compress(document, text, keep)
-        conversation.answer(text, max_new_tokens)
-        document, keep = [], None
-        conversation.save(save_cache)  # after each turn, so that an interruption loses one at the most
+    run(Conversation(request, request.document))
 
 
 @app.command("eval")
 def evaluate(
     model: Model = DEFAULT_MODEL,
-    text: Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Pride and Prejudice")] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="A UTF-8 text file, or - for stdin.", show_default="Pride and Prejudice")
+    ] = None,
     tokens: Annotated[
         str | None, typer.Option(help="How much of it to use.", metavar="COUNT", show_default="up to 2k")
+    ] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A setting to compare, such as int4, int4+auto:512, int4+compress:0.35, int4+sparse:128, or "
+            "int4+mine.py:MyPolicy:512 for a policy in your own file. Repeat it for more.",
+            show_default="the usual ones",
+        ),
     ] = None,
     profile: ProfileFile = None,
     no_profile: NoProfile = False,
     json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw quality against bytes in this .png, .svg or .pdf.")] = None,
+    kept: Annotated[
+        Path | None, typer.Option(help="Draw which tokens each head kept in this .png, .svg or .pdf.")
+    ] = None,
+    dtype: Precision = None,
+    device: Device = None,
+    backend: Backend = None,
 ) -> None:
-    """Compare the settings, and transformers' own caches, on your model and text."""
-    from . import inputs
-
+    """Compare settings with the full cache, on your model and text."""
     count = None if tokens is None else parse_tokens(tokens)
     document = inputs.read_document(text or Path(__file__).parent.parent / "bench" / "pride-and-prejudice.txt")
     inputs.check_picture(plot)
+    inputs.check_picture(kept)
+    if plot and kept and plot.resolve() == kept.resolve():
+        raise CacheError(f"--plot and --kept would both write {plot}. Give them two names.")
     source = inputs.check_profile(profile, no_profile)
-    from .evaluation import run
+    from .evaluation import compare, show
 
-    run(model, document, count, source, json, plot)
+    options = {"dtype": dtype, "device": device, "backend": backend and backend.value}
+    comparison = compare(model, "".join(document), count, setting or None, source, kept is not None, **options)
+    show(comparison, json, plot, kept)
+    if setting and comparison.notes:  # one that was asked for did not run
+        raise typer.Exit(1)
 
 
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a config.json.")],
-    tokens: Annotated[str, typer.Option(help="The length of a row, such as 128k.", metavar="COUNT")],
-    batch: Annotated[int, typer.Option(min=1, help="The number of rows.")] = 1,
+    tokens: Annotated[
+        str | None,
+        typer.Option(help="The length of a sequence, such as 128k.", metavar="COUNT", show_default="as many as fit"),
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="The number of sequences.")] = 1,
     memory: Annotated[
         str | None, typer.Option(help="Room for weights and cache, such as 24GB.", metavar="SIZE")
+    ] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(help="What the weights take, such as 5.6GB.", metavar="SIZE", show_default="from the config"),
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="What the model runs in.", show_default="the config's")] = None,
     no_offload: Annotated[bool, typer.Option("--no-offload", help="Count on no memory but --memory.")] = False,
@@ -248,14 +331,15 @@ def plan(
     no_profile: NoProfile = False,
     json: Json = False,
 ) -> None:
-    """Say what each setting would take, and which ones fit. It needs only the model's config."""
-    from . import inputs
-
-    count, room = parse_tokens(tokens), None if memory is None else parse_bytes(memory)
+    """Say what each setting would take, or without --tokens how many fit. It needs only the model's config."""
+    if tokens is None and memory is None:
+        raise CacheError("plan needs --memory to say how many tokens fit, or --tokens to say what they take.")
+    count = None if tokens is None else parse_tokens(tokens)
+    room, given = (None if size is None else parse_bytes(size) for size in (memory, weights))
     source = inputs.check_profile(profile, no_profile)
-    from .fitting import run
+    from .fitting import Planner
 
-    run(model, count, batch, room, dtype, source, json, not no_offload)
+    Planner(model, batch, room, given, dtype, source, not no_offload).show(count, json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -269,7 +353,7 @@ def serve(
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Only rotate keys, which is less accurate.")] = False,
 ) -> None:
     """Run vllm serve with an int4 cache. All other arguments are vLLM's, such as --kv-cache-dtype kvfold_int8."""
-    from . import inputs, serving
+    from . import serving
 
     serving.run(model, context.args, inputs.check_profile(profile, no_profile))
 
@@ -289,6 +373,10 @@ def bench(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may answer in characters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.stdin is None:  # it was closed
+        sys.stdin = io.StringIO()
+    if isinstance(sys.stdin, io.TextIOWrapper) and not inputs.is_typed():  # a pipe is read as a file is
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     # For a repository with no safetensors weights, transformers would ask the hub to open a pull request on it.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:

@@ -1,8 +1,8 @@
 """A model, its cache, and the tokens that they have seen."""
 
 import math
+import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,14 @@ from ..hf.plan import Plan
 from ..hf.sizing import SMALLEST_BUDGET, Setting
 from ..hf.trial import for_model_quietly
 from ..layer.pinned import require_gpu
+from ..ops.compiling import StepClock
 from ..policies import BUILT_IN, Policy, Streaming
 from . import profiles
-from .inputs import ProfileSource, Text
-from .models import load_model, without_weights
+from .inputs import Text, join
+from .models import choose_device, load_model, without_weights
+from .notices import announcing_clock
 from .prompts import NO_IDS, Prompter
+from .request import Request
 
 CHUNK = 1024
 
@@ -34,12 +37,12 @@ CHUNK = 1024
 class _Printer(TextStreamer):
     """Prints the answer as it comes, and notes when each token did."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, clock: StepClock) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []
+        self.clock = clock
 
     def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self.clock.tick()
         super().put(value)
 
 
@@ -62,41 +65,74 @@ def _require_compressible(plan: Plan, tokens: int, keep: float) -> None:
 
 
 class Conversation:
-    def __init__(
-        self, name: str, format: str | None, policy: Policy | None, saved: Path | None, opening: Text,
-        source: ProfileSource = True, keep: float | None = None, reads: int | None = None, offload: bool = False,
-    ) -> None:  # fmt: skip
-        """`opening` and `keep` are only checked, so that what cannot work is refused before the weights load."""
-        chosen = None if format is None else Format(format)
-        sparse = None if reads is None else Sparse(reads)
-        if offload:
-            require_gpu(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        self.prompter = Prompter(name)
+    def __init__(self, request: Request, opening: Text) -> None:
+        """`opening` is only checked, so that what cannot work is refused before the weights load."""
+        self.request, self.saved, self.clock = request, request.load_cache, announcing_clock()
+        name, source = request.model, request.profile_source
+        format = None if request.format is None else Format(request.format)
+        sparse = None if request.tokens_read is None else Sparse(request.tokens_read)
+        self.policy = policy = make_policy(request.policy, request.tokens_kept)
+        device = choose_device(request.device, request.backend)
+        if request.offload:
+            require_gpu(device)
+        self.prompter = Prompter(name, request.system)
         self._follow(policy)
-        if saved is None:  # a saved cache brings its own policy, which may lift the limit
+        if self.saved is None:  # a saved cache brings its own policy, which may lift the limit
             self.prompter.require_room(opening)
-            if keep is not None:
+            if request.keep is not None:
                 plan = Plan(without_weights(name, None))
-                _require_compressible(plan, len(self.prompter.extend(NO_IDS, opening)), keep)
+                _require_compressible(plan, len(self.prompter.extend(NO_IDS, opening)), request.keep)
         profile = Profile.load(source) if isinstance(source, Path) else None
-        self.model = load_model(name)
-        if saved is None:
-            profile = profile or self._usual_profile(name, chosen, policy, bool(source))
-            self.cache: Any = for_model_quietly(
-                self.model, chosen, policy, profile=profile, sparse=sparse, offload=offload
-            )
-        else:
-            self.cache = load(saved, self.model, format=format, policy=policy)
-            if keep is not None and self.cache.policy is not None:
-                raise CacheError(f"{saved} has a budget, and evicts already. Leave --keep out.")
+        self.model = load_model(name, device, request.dtype)
+        with self.clock.watching(device):
+            if self.saved is None:
+                profile = profile or self._usual_profile(name, format, policy, bool(source))
+                self.cache: Any = for_model_quietly(
+                    self.model, format, policy, profile=profile, sparse=sparse, offload=request.offload,
+                    backend=request.backend,
+                )  # fmt: skip
+                self.ids = NO_IDS
+            else:
+                self._load(self.saved)
+        self._begin()
+
+    def _load(self, saved: Path) -> None:
+        cache = load(saved, self.model, format=self.request.format, policy=self.policy, backend=self.request.backend)
+        if self.request.keep is not None and cache.policy is not None:
+            raise CacheError(f"{saved} has a budget, and evicts already. Leave --keep out.")
+        if cache.input_ids is None or len(cache.input_ids) != 1:
+            raise CacheError(f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids).")
+        self.cache, self.ids = cache, cache.input_ids[0].to("cpu", torch.int32)
+
+    def _begin(self) -> None:
         self._follow(next((layer.policy for layer in self.cache.core if layer.policy), None))
-        self.ids = NO_IDS
-        if saved is not None:
-            if self.cache.input_ids is None or len(self.cache.input_ids) != 1:
-                raise CacheError(
-                    f"{saved} does not carry the ids of one conversation. Save it with save(path, input_ids)."
-                )
-            self.ids = self.cache.input_ids[0].to("cpu", torch.int32)
+        # Both wait for the first question.
+        self.document = self.request.document
+        self.keep = self.request.keep if self.document or self.saved else None
+        if self.request.seed is not None:  # only now, since making a profile may draw numbers too
+            torch.manual_seed(self.request.seed)
+
+    def reset(self) -> None:
+        """Back to before the first question."""
+        if self.saved is None:
+            self.cache.reset()
+            self.ids = NO_IDS
+        else:
+            self._load(self.saved)
+        self._begin()
+
+    @property
+    def starting_point(self) -> str:
+        parts = [str(self.saved)] * bool(self.saved) + ["the document"] * bool(self.document)
+        return f"from {' and '.join(parts)}" if parts else "with an empty cache"
+
+    def ask(self, question: str) -> None:
+        text = join(self.document, question)
+        with self.clock.watching(self.model.device):
+            if self.keep is not None:
+                self._compress(self.document, text, self.keep)
+            self._answer(text)
+        self.document, self.keep = [], None
 
     def _usual_profile(
         self, name: str, format: Format | None, policy: Policy | None, is_wanted: bool
@@ -119,7 +155,7 @@ class Conversation:
             self.prompter.limit = sys.maxsize
             self.chunk = max(min(CHUNK, self.prompter.context - policy.budget - policy.interval), 1)
 
-    def compress(self, document: Text, turn: Text, keep: float) -> None:
+    def _compress(self, document: Text, turn: Text, keep: float) -> None:
         """Read the next turn as far as its document goes, and compress all that the cache then holds."""
         ids = self.prompter.extend(self.ids, turn)[:-1]
         # The two part where the question begins, whatever the template and the tokenizer make of that place.
@@ -131,16 +167,17 @@ class Conversation:
         typer.echo(f"Compressing {tokens:,} tokens to {keep * 100:g}%, from {decimal(before)}.", err=True)
         compress(self.model, self.cache, keep)
 
-    def answer(self, text: Text, max_new_tokens: int) -> None:
+    def _answer(self, text: Text) -> None:
         ids = self.prompter.extend(self.ids, text)
         self._read(ids[:-1])
-        printer = _Printer(self.prompter.tokenizer)
+        self.clock.ticks.clear()
         inputs = self._inputs(ids)
         output = generate(
             self.model,
             **inputs,
-            max_new_tokens=min(max_new_tokens, self.prompter.limit - len(ids)),
-            streamer=printer,
+            **self.request.sampling,
+            max_new_tokens=min(self.request.max_new_tokens, self.prompter.limit - len(ids)),
+            streamer=_Printer(self.prompter.tokenizer, self.clock),
             pad_token_id=self.prompter.tokenizer.eos_token_id,
         )
         self.ids = torch.cat([ids, output[0, inputs["input_ids"].shape[1] :].to(ids)])
@@ -148,11 +185,16 @@ class Conversation:
             typer.echo(
                 f"The answer stops at the end of the model's context, {self.prompter.context:,} tokens.", err=True
             )
-        self._report(printer.times)
+        self._report()
 
     def save(self, path: Path | None) -> None:
-        if path is not None:
-            self.cache.save(path, self.ids[None].long())
+        if path is None:
+            return
+        if not len(self.ids):
+            raise CacheError("There is nothing to save yet. Ask a question first.")
+        self.cache.save(path, self.ids[None].long())
+        if self.saved is not None and os.path.realpath(path) == os.path.realpath(self.saved):
+            self.saved = None  # it no longer holds where this chat began
 
     def _inputs(self, ids: torch.Tensor) -> dict[str, Any]:
         """Beyond the context, only the last token: generate() copies what it is given at every step."""
@@ -171,7 +213,9 @@ class Conversation:
             chunk = ids[None, start : start + self.chunk].to(self.model.device, torch.int64)
             self.model.base_model(chunk, **{CACHE: self.cache})
 
-    def _report(self, times: list[float]) -> None:
+    def _report(self) -> None:
+        speed = self.clock.steps_per_second
+        pace = "too short to time" if speed is None else f"{speed:.1f} tokens/s"
         tokens, (stock, dtype) = self.cache.get_seq_length(), self.cache.unpacked_size()
         graph = ", CUDA graph" if self.cache.replays else ""
         policies = [layer.policy for layer in self.cache.core if layer.policy]
@@ -184,6 +228,6 @@ class Conversation:
             f"{self.cache.format.name} cache{keeping}: {decimal(self.cache.nbytes)} for {tokens:,} tokens, "
             f"stock cache in {str(dtype).removeprefix('torch.')}: {decimal(stock)} "
             f"({self.cache.nbytes / stock:.0%}) | "
-            f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s | back end: {self.cache.backend}{graph}",
+            f"{pace} | back end: {self.cache.backend}{graph}",
             err=True,
         )

@@ -1,5 +1,6 @@
-"""`kvfold plan`: what each setting would take, from a model's config."""
+"""`kvfold plan`: what each setting would take, or how many tokens it would hold, from a model's config."""
 
+import bisect
 import json
 import math
 from pathlib import Path
@@ -14,70 +15,134 @@ from ..hf import Profile, stock
 from ..hf.model import make_layers
 from ..hf.plan import Plan
 from ..hf.profile import require_fit
-from ..hf.sizing import Setting, Sizer, usual_settings
-from . import profiles
+from ..hf.sizing import Setting, Sizer, can_draw, usual_settings
+from ..layer import Sparse
+from ..ops.sketch import MOST_SLOTS
+from . import profiles, weights
 from .inputs import ProfileSource
-from .models import without_weights
+from .models import adapter_of, without_weights
 from .report import table
 
 NONE_STORED = (
     "Auto is sized with equal heads, since no profile of this model is stored yet. "
     "With the one that --budget and eval make, a head takes up to about 64 tokens more."
 )
+# A setting that holds this many tokens has stopped growing, as when every layer keeps a window.
+ENDLESS = 2**30
+Row = dict[str, Any]
 
 
-def run(
-    name: str, tokens: int, batch: int, memory: int | None, dtype: str | None, source: ProfileSource, as_json: bool,
-    may_offload: bool = True,
-) -> None:  # fmt: skip
-    model = without_weights(name, dtype)
-    plan, weights = Plan(model), sum(x.nbytes for x in model.parameters())
-    path, profile = _profile(name, plan, source) or (None, None)
-    sizer = Sizer(plan, lambda setting: make_layers(plan, setting, tokens, profile=profile), batch, tokens)
-    settings = usual_settings(plan, (tokens // 2, tokens // 4, tokens // 8))
-    place = sum(not setting.policy for setting in settings)
-    for sparse in sizer.sparse_choices[:1]:
-        settings[place:place] = [Setting("int4", None, sparse, offload) for offload in (False, True)[: 1 + may_offload]]
-    notes, best = _notes(plan, tokens), None
-    if memory is not None and memory <= weights:
-        notes.append(f"The weights alone do not fit in {decimal(memory)}.")
-    elif memory is not None:
-        try:
-            best = sizer.most_faithful(memory - weights, host=math.inf if may_offload else 0)
-        except CacheError as error:
-            notes.append(str(error))
-        else:
-            notes.append(f"The most faithful that fits is {best}. Activations need room too.")
-            settings += [best] * (best not in settings)
-    if best is not None and best.offload:
-        host = decimal(sizer.host_nbytes(best))
-        notes.append(f"That takes an NVIDIA GPU and {host} of the host's memory. --no-offload plans without.")
-    if any(setting.policy for setting in settings):
-        notes.append(
-            f"Auto is sized with the profile {path}." if path else NONE_STORED if source else profiles.FACTS_LOST
+class Planner:
+    def __init__(
+        self, name: str, batch: int, memory: int | None, given: int | None, dtype: str | None, source: ProfileSource,
+        may_offload: bool,
+    ) -> None:  # fmt: skip
+        """`given` is the size of the weights, if the user knows it."""
+        self.name, self.batch, self.memory, self.source, self.may_offload = name, batch, memory, source, may_offload
+        self.plan = plan = Plan(without_weights(name, dtype))
+        self.weights, self.notes = weights.count(plan) if given is None else (given, [])
+        if given is None and (adapter := adapter_of(name)):
+            self.weights += adapter.nbytes
+        self.room = (memory or 0) - self.weights
+        path, profile = _profile(name, plan, source) or (None, None)
+        self.path: Path | None = path
+        self.profile: Profile | None = profile
+        self.context: int | None = getattr(plan.text, "max_position_embeddings", None)
+        if any(map(stock.is_recurrent, plan.layers)):
+            self.notes.append("The state of the recurrent layers, which does not grow with the tokens, is not counted.")
+        if memory is not None and self.room <= 0:
+            self.notes.append(f"The weights alone do not fit in {decimal(memory)}.")
+
+    def show(self, tokens: int | None, as_json: bool) -> None:
+        best, rows = self._lengths() if tokens is None else self._sizes(tokens)
+        dtype = str(self.plan.model.dtype).removeprefix("torch.")
+        if as_json:
+            about = {"model": self.name, "dtype": dtype, "tokens": tokens, "batch": self.batch, "weights": self.weights}
+            choice = {"memory": self.memory, "best": best and str(best), "profile": self.path and str(self.path)}
+            print(json.dumps(about | choice | {"settings": rows, "notes": self.notes}, indent=1))
+            return
+        asked = (
+            f"{self.batch} x {tokens:,} tokens" if tokens else f"a batch of {self.batch} in {decimal(self.memory or 0)}"
         )
+        title = f"{self.name} in {dtype}: {asked}, and {decimal(self.weights)} of weights"
+        lines = [self._for_reading(row, rows) for row in rows]
+        Console().print(Text(title), table(lines), *map(Text, self.notes), sep="\n")
 
-    sizes = {str(setting): sizer.nbytes(setting) for setting in settings}
-    on_host = {str(setting): sizer.host_nbytes(setting) for setting in settings}
-    fits = {setting: memory and size + weights <= memory for setting, size in sizes.items()}
-    about = {"model": name, "dtype": str(model.dtype).removeprefix("torch."), "tokens": tokens, "batch": batch}
-    if as_json:
-        rows = [
-            {"setting": setting, "bytes": size, "host_bytes": on_host[setting], "fits": fits[setting]}
-            for setting, size in sizes.items()
-        ]
-        choice = {"weights": weights, "memory": memory, "best": best and str(best), "profile": path and str(path)}
-        print(json.dumps(about | choice | {"settings": rows, "notes": notes}, indent=1))
-        return
-    lines: list[Any] = [
-        {"setting": setting, "cache": decimal(size), "of_exact": f"{size / sizes['exact']:.0%}"}
-        | {"with_weights": decimal(size + weights)}
-        | ({"on_host": decimal(on_host[setting]) if on_host[setting] else ""} if any(on_host.values()) else {})
-        | ({} if memory is None else {f"fits {decimal(memory)}": "yes" if fits[setting] else "no"})
-        for setting, size in sizes.items()
-    ]
-    title = f"{name} in {about['dtype']}: {batch} x {tokens:,} tokens, and {decimal(weights)} of weights"
-    Console().print(Text(title), table(lines), *map(Text, notes), sep="\n")
+    def _sizer(self, tokens: int) -> Sizer:
+        return Sizer(self.plan, lambda x: make_layers(self.plan, x, tokens, profile=self.profile), self.batch, tokens)
+
+    def _sizes(self, tokens: int) -> tuple[Setting | None, list[Row]]:
+        sizer, settings = self._sizer(tokens), usual_settings(self.plan, (tokens // 2, tokens // 4, tokens // 8))
+        place = sum(not setting.policy for setting in settings)
+        for sparse in sizer.sparse_choices[:1]:
+            settings[place:place] = [Setting("int4", None, sparse, x) for x in (False, True)[: 1 + self.may_offload]]
+        if tokens > (self.context or tokens):
+            self.notes.append(f"That is beyond the model's context of {self.context:,} tokens.")
+        if (best := self._best(sizer, "The most faithful that fits")) is not None:
+            settings += [best] * (best not in settings)
+        self._note_profile(settings)
+        rows = [_row(sizer, setting) for setting in settings]
+        return best, [row | {"fits": self.memory and row["bytes"] <= self.room} for row in rows]
+
+    def _lengths(self) -> tuple[Setting | None, list[Row]]:
+        settings, rows = usual_settings(self.plan), []
+        settings += [Setting("int4", None, Sparse(), True)] * (self.may_offload and can_draw(self.plan))
+        for setting in settings:
+            most = min(MOST_SLOTS if setting.sparse else ENDLESS, 2**40 // self.batch)
+            tokens = self._most_tokens(setting, most)
+            row = (
+                _row(self._sizer(tokens), setting) if tokens else {"setting": str(setting), "bytes": 0, "host_bytes": 0}
+            )
+            is_endless = tokens == most and not setting.sparse
+            rows.append(row | {"tokens": None if is_endless else tokens, "fits": tokens > 0})
+        if any(row["host_bytes"] for row in rows):
+            self.notes.append("Offloading takes an NVIDIA GPU and the host's memory. --no-offload plans without.")
+        if self.context is None:
+            return None, rows
+        whole = f"For the model's whole context of {self.context:,} tokens, the most faithful that fits"
+        best = self._best(self._sizer(self.context), whole)
+        self._note_profile([best] if best else [])
+        return best, rows
+
+    def _most_tokens(self, setting: Setting, most: int) -> int:
+        self._sizer(1)  # refuses a batch that is too large
+        return bisect.bisect(range(1, most + 1), self.room, key=lambda tokens: self._sizer(tokens).nbytes(setting))
+
+    def _best(self, sizer: Sizer, lead: str) -> Setting | None:
+        if self.room <= 0:
+            return None
+        try:
+            best = sizer.most_faithful(self.room, host=math.inf if self.may_offload else 0)
+        except CacheError as error:
+            self.notes.append(str(error))
+            return None
+        self.notes.append(f"{lead} is {best}. Activations need room too.")
+        if best.offload:
+            host = decimal(sizer.host_nbytes(best))
+            self.notes.append(f"That takes an NVIDIA GPU and {host} of the host's memory. --no-offload plans without.")
+        return best
+
+    def _note_profile(self, settings: list[Setting]) -> None:
+        if any(setting.policy for setting in settings):
+            without = NONE_STORED if self.source else profiles.FACTS_LOST
+            self.notes.append(f"Auto is sized with the profile {self.path}." if self.path else without)
+
+    def _for_reading(self, row: Row, rows: list[Row]) -> Row:
+        size, line = row["bytes"], {"setting": row["setting"]}
+        if "tokens" in row:
+            line["tokens that fit"] = "any number" if row["tokens"] is None else f"{row['tokens']:,}"
+        else:
+            line |= {"cache": decimal(size), "of_exact": f"{size / rows[0]['bytes']:.0%}"}
+            line["with_weights"] = decimal(size + self.weights)
+        if any(x["host_bytes"] for x in rows):
+            line["on_host"] = decimal(row["host_bytes"]) if row["host_bytes"] else ""
+        if self.memory is not None and "tokens" not in row:
+            line[f"fits {decimal(self.memory)}"] = "yes" if row["fits"] else "no"
+        return line
+
+
+def _row(sizer: Sizer, setting: Setting) -> Row:
+    return {"setting": str(setting), "bytes": sizer.nbytes(setting), "host_bytes": sizer.host_nbytes(setting)}
 
 
 def _profile(name: str, plan: Plan, source: ProfileSource) -> tuple[Path, Profile] | None:
@@ -86,14 +151,3 @@ def _profile(name: str, plan: Plan, source: ProfileSource) -> tuple[Path, Profil
         return profiles.newest_stored(name, plan) if source else None
     require_fit(profile := Profile.load(source), plan)
     return source, profile
-
-
-def _notes(plan: Plan, tokens: int) -> list[str]:
-    notes = []
-    if tokens > (context := getattr(plan.text, "max_position_embeddings", None) or tokens):
-        notes.append(f"That is beyond the model's context of {context:,} tokens.")
-    if any(map(stock.is_recurrent, plan.layers)):
-        notes.append("The state of the recurrent layers, which does not grow with the tokens, is not counted.")
-    if getattr(plan.config, "quantization_config", None):
-        notes.append("The weights are counted unquantized.")
-    return notes

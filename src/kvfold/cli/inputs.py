@@ -1,9 +1,12 @@
 """What the user types and the files they name, checked before any model is loaded."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from ..errors import CacheError
 from ..io import header
@@ -14,24 +17,31 @@ PIECE = 2**18
 Text = list[str]
 # The user's own file; or else whether to use the stored profile.
 ProfileSource = Path | bool
+STDIN = Path("-")
 
 
-def read_document(path: Path | None) -> Text:
-    if path is None:
+def is_typed() -> bool:
+    return sys.stdin.isatty()
+
+
+def read_document(source: Path | None, may_be_empty: bool = False) -> Text:
+    if source is None:
         return []
-    pieces = []
+    pieces, path = [], "The piped text" if source == STDIN else source
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with nullcontext(sys.stdin) if source == STDIN else source.open(encoding="utf-8-sig") as file:
             while piece := file.read(PIECE):
                 if "\0" in piece:
                     raise CacheError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8.")
                 pieces.append(piece)
     except OSError as error:
-        raise CacheError(f"Cannot read {path}: {error.strerror}.") from None
+        raise CacheError(f"Cannot read {source}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end]
         raise CacheError(f"{path} is not UTF-8 text (at {near!r}). Save it as UTF-8.") from None
     filled = [index for index, piece in enumerate(pieces) if not piece.isspace()]
+    if not filled and may_be_empty:
+        return []
     if not filled:
         raise CacheError(f"{path} is empty.")
     pieces = pieces[filled[0] : filled[-1] + 1]
@@ -45,11 +55,34 @@ def join(document: Text, question: str) -> Text:
         if not document:
             raise CacheError("The prompt is empty.")
         return document
-    try:
-        question.encode()
-    except UnicodeEncodeError:
-        raise CacheError("The prompt is not UTF-8 text.") from None
+    _require_utf8(question, "The prompt")
     return [*document, f"\n\n{question}"] if document else [question]
+
+
+def _require_utf8(argument: str, name: str) -> None:
+    try:
+        argument.encode()
+    except UnicodeEncodeError:
+        raise CacheError(f"{name} is not UTF-8 text.") from None
+
+
+def check_system(system: str | None, saved: Path | None) -> None:
+    if system is not None and saved is not None:
+        raise CacheError("A loaded conversation keeps the system prompt that it began with. Leave --system out.")
+    _require_utf8(system or "", "--system")
+
+
+def check_sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
+    """The arguments of `generate()`. What is not given stays as the model's generation config has it."""
+    # Below the least, dividing the logits by it can overflow.
+    if temperature is not None and temperature != 0 and not 1e-5 <= temperature < math.inf:
+        raise CacheError(f"--temperature must be 0, or from 0.00001 up, such as 0.7, not {temperature:g}.")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise CacheError(f"--top-p must be above 0 and up to 1, such as 0.9, not {top_p:g}.")
+    if temperature == 0:
+        return {"do_sample": False}
+    given = {name: x for name, x in (("temperature", temperature), ("top_p", top_p)) if x is not None}
+    return given and given | {"do_sample": True}
 
 
 def check_files(save: Path | None, load: Path | None) -> None:
@@ -74,14 +107,14 @@ def check_budget(policy: str | None, budget: str | None) -> int | None:
     return None if budget is None else parse_tokens(budget)
 
 
-def check_keep(keep: float | None, eviction: str | None, document: Path | None) -> None:
+def check_keep(keep: float | None, eviction: str | None, document: object) -> None:
     if keep is None:
         return
     if not 0 < keep <= 1:
         raise CacheError(f"--keep must be a share of the tokens, above 0 and up to 1, such as 0.35, not {keep:g}.")
     if eviction is not None:
         raise CacheError("--keep compresses once, and --budget and --policy evict all the time. Use one of the two.")
-    if document is None:
+    if not document:
         raise CacheError("--keep needs a document to compress: give --file or --load-cache.")
 
 
@@ -136,10 +169,12 @@ def _is_writable(folder: Path) -> bool:
 def typed_lines() -> Iterator[str]:
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff")
+            line = input("> " if is_typed() else "")
         except EOFError:
             return
         except UnicodeDecodeError:
             raise CacheError("The prompt is not UTF-8 text.") from None
+        if "\0" in line:
+            raise CacheError("The prompt is not UTF-8 text: it has zero bytes, as UTF-16 does.")
         if line.strip():
             yield line.strip()

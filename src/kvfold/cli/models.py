@@ -2,41 +2,87 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
+from .. import ops
 from ..errors import CacheError
+from . import adapters
 
 
-def pretrained(kind: str, name: str, **options: Any) -> Any:
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    if kind == "AutoModelForCausalLM":
-        options["use_safetensors"] = True  # other weight files are pickles
     try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+        yield
+    except CacheError:
+        raise
     except Exception as error:  # a bad config can raise almost anything
         cause = " ".join(str(error).split("\n")[:2]).strip()
         raise CacheError(f"Cannot load the model {name!r}, from a folder or from the hub: {cause}") from None
 
 
-def causal_config(name: str, **options: Any) -> Any:
+def adapter_of(name: str, **options: Any) -> adapters.Adapter | None:
+    _require_present(name)
+    with _loading(name):
+        return adapters.find(name, **{key: options.get(key) for key in ("revision", "cache_dir")})
+
+
+def _require_present(name: str, role: str = "") -> None:
     if (name.startswith(".") or os.path.isabs(name)) and not os.path.exists(name):  # no hub name looks so
-        raise CacheError(f"Cannot load the model {name!r}: there is no such file or folder.")
+        raise CacheError(f"Cannot load the model {name!r}{role}: there is no such file or folder.")
+
+
+def pretrained(kind: str, name: str, **options: Any) -> Any:
+    adapter, load = adapter_of(name, **options), getattr(transformers, kind).from_pretrained
+    if kind == "AutoModelForCausalLM":
+        options["use_safetensors"] = True  # other weight files are pickles
+        if adapter is not None:
+            adapters.require_peft(name)
+            with _loading(name):
+                model, loading = load(name, trust_remote_code=False, output_loading_info=True, **options)
+            adapters.require_whole(name, loading)
+            return model
+    elif adapter is not None:
+        _require_present(adapter.base, f", which {name} adapts")
+        name = adapter.tokenizer if kind == "AutoTokenizer" else adapter.base
+    with _loading(name):
+        return load(name, trust_remote_code=False, **options)
+
+
+def causal_config(name: str, **options: Any) -> Any:
     config = pretrained("AutoConfig", name, **options)
     if config.is_encoder_decoder:
         raise CacheError(f"{name} is an encoder-decoder model, and this command needs a causal language model.")
     return config
 
 
-def load_model(name: str) -> Any:
-    on_gpu = torch.cuda.is_available()
-    # Most CPUs are slow in half precision.
-    model = pretrained("AutoModelForCausalLM", name, dtype="auto" if on_gpu else torch.float32)
-    return model.to("cuda" if on_gpu else "cpu")
+def choose_device(name: str | None, backend: str | None) -> torch.device:
+    """Refuses one that this machine lacks, or on which the back end cannot run."""
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=usual if name is None else name.lower())
+        probe.item()  # the meta device holds no values
+    except (RuntimeError, AssertionError, ImportError):  # by the kind of device that is missing
+        known = ", ".join(["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))])
+        raise CacheError(f"--device {name!r} is not a device that works here. This machine has: {known}.") from None
+    if backend is not None:
+        try:
+            ops.choose(backend, probe.device)
+        except CacheError as error:
+            raise CacheError(str(error).replace('backend="reference"', "--backend reference")) from None
+    return probe.device
+
+
+def load_model(name: str, device: torch.device, dtype: str | None) -> Any:
+    usual = "float32" if device.type == "cpu" else "auto"  # most CPUs are slow in half precision
+    return pretrained("AutoModelForCausalLM", name, dtype=str(dtype or usual)).to(device)
 
 
 def without_weights(name: str, dtype: str | None) -> Any:

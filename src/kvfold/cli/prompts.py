@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
+from jinja2 import TemplateError
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
@@ -19,7 +20,7 @@ _LAST_SPACE, _LAST_LINE = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*
 
 
 class Prompter:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, system: str | None = None) -> None:
         config = causal_config(name)
         self.tokenizer = pretrained("AutoTokenizer", name)
         self.context: int = (
@@ -27,6 +28,17 @@ class Prompter:
         )
         self.limit = self.context  # of the whole conversation
         self._longest_token = max(map(len, self.tokenizer.get_vocab()), default=1)
+        self.system = system
+        if system is not None and self.tokenizer.chat_template is not None:
+            self._require_system_role(name)
+
+    def _require_system_role(self, name: str) -> None:
+        try:
+            cause = "" if _MIDDLE in self._render(["Hello"], _MIDDLE) else "it leaves it out"
+        except TemplateError as error:
+            cause = str(error)
+        if cause:
+            raise CacheError(f"The chat template of {name} takes no --system ({cause}). Put it in the prompt.")
 
     def require_room(self, text: Text) -> None:
         if self.limit < sys.maxsize:
@@ -41,21 +53,17 @@ class Prompter:
         if not is_first and int(earlier[-1]) in self.tokenizer.all_special_ids:
             earlier = earlier[:-1]
         if is_chat:
-            text = _wrapped(text, (lambda turn: self._render([turn])) if is_first else self._next_turn)
+            text = _wrapped(text, (lambda turn: self._render([turn], self.system)) if is_first else self._next_turn)
         elif not is_first:
             text = ["\n\n", *text]
+        elif self.system:
+            text = [f"{self.system}\n\n", *text]
         is_slow = characters > 8 * PIECE and self.limit == sys.maxsize
         pieces = track(text, f"Tokenizing {characters:,} characters", console=Console(stderr=True), disable=not is_slow)
         ids = torch.cat([earlier, *self._encode(pieces, add_special_tokens=is_first and not is_chat)])
         if len(ids) >= self.limit:
             raise self._too_long(f"{len(ids):,} tokens")
         return ids
-
-    def start_of(self, text: Text, tokens: int) -> list[int]:
-        """Up to that many of a plain text's tokens."""
-        characters = tokens * self._longest_token
-        start = "".join(text[: characters // PIECE + 2])[:characters]
-        return list(self.tokenizer(start, split_special_tokens=True).input_ids[:tokens])
 
     def _encode(self, pieces: Iterable[str], add_special_tokens: bool) -> Iterator[Tensor]:
         """A tokenizer takes hundreds of bytes a character, so it gets a few pieces at a time."""
@@ -73,8 +81,10 @@ class Prompter:
     def _next_turn(self, text: str) -> str:
         return self._render(["Hello", _ANSWER, text]).partition(_ANSWER)[2]
 
-    def _render(self, turns: list[str]) -> str:
+    def _render(self, turns: list[str], system: str | None = None) -> str:
         messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
     def _too_long(self, size: str) -> CacheError:

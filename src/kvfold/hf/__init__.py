@@ -2,9 +2,10 @@
 
 from .calibration import calibrate
 from .compression import compress
+from .evaluation import evaluate
 from .generation import generate
 from .model import for_model
 from .profile import Profile
 from .switch import disable, enable
 
-__all__ = ["Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"]
+__all__ = ["Profile", "calibrate", "compress", "disable", "enable", "evaluate", "for_model", "generate"]

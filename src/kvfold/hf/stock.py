@@ -46,11 +46,14 @@ def keep_in(layers: Sequence[Any], homes: Sequence[Tensor]) -> None:
             _replace(layer, lambda x: next(pending).copy_(x))
 
 
+def parts(x: Tensor) -> list[Tensor]:
+    """A quantized tensor reports the size that it stands for, so it is taken apart. A plain one has no parts."""
+    names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else []
+    return list(_tensors([getattr(x, name) for name in names]))
+
+
 def _nbytes(x: Tensor) -> int:
-    """A quantized tensor reports the size that it stands for, so it is taken apart."""
-    if not hasattr(x, "__tensor_flatten__"):
-        return x.nbytes
-    return sum(map(_nbytes, _tensors([getattr(x, name) for name in x.__tensor_flatten__()[0]])))
+    return sum(map(_nbytes, parts(x))) or x.nbytes
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -1,0 +1,40 @@
+"""The options that `generate` and `chat` share, checked against each other without torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import inputs
+
+
+@dataclass
+class Request:
+    model: str
+    document: inputs.Text
+    system: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    max_new_tokens: int = 256
+    format: str | None = None
+    policy: str | None = None
+    budget: str | None = None
+    profile: Path | None = None
+    no_profile: bool = False
+    sparse: str | None = None
+    offload: bool = False
+    keep: float | None = None
+    save_cache: Path | None = None
+    load_cache: Path | None = None
+    dtype: str | None = None
+    device: str | None = None
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        saved, evicting = self.load_cache, self.policy or self.budget
+        inputs.check_files(self.save_cache, saved)
+        inputs.check_system(self.system, saved)
+        inputs.check_keep(self.keep, evicting, self.document or saved)
+        self.sampling = inputs.check_sampling(self.temperature, self.top_p)
+        self.tokens_kept = inputs.check_budget(self.policy, self.budget)
+        self.profile_source = inputs.check_profile(self.profile, self.no_profile, self.tokens_kept is not None, saved)
+        self.tokens_read = inputs.check_sparse(self.sparse, self.offload, evicting or self.keep, saved)
