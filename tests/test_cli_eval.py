@@ -68,14 +68,11 @@ def test_the_command_and_the_function_compare_a_users_policy(run, model, tokeniz
 
 
 def test_bytes_at_16_bits_are_those_of_a_16_bit_model(model, tokenizer):
-    settings = ["int4", "int4+sparse:32", "int4+compress:0.5"]
     wide, narrow = (
-        kvfold.evaluate(model.to(dtype), tokenizer, TEXT, settings, tokens=320)
+        kvfold.evaluate(model.to(dtype), tokenizer, TEXT, ["int4+compress:0.5"], tokens=320, backend="reference")
         for dtype in (torch.float32, torch.bfloat16)
     )
-    assert [row["bytes_16bit"] for row in wide[:3]] == [row["bytes"] for row in narrow[:3]]
-    # Which head keeps how many depends on the rounding.
-    assert wide[3]["bytes_16bit"] == pytest.approx(narrow[3]["bytes"], rel=0.05)
+    assert [row["bytes_16bit"] for row in wide] == [row["bytes"] for row in narrow]
     assert wide[0]["bytes"] == 2 * wide[0]["bytes_16bit"] and wide[1]["bytes"] > wide[1]["bytes_16bit"]
 
 

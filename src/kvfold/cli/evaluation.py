@@ -5,9 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.text import Text
-
 from ..errors import CacheError
 from ..hf import Profile, candidates, evaluate, trial
 from ..hf.evaluation import LeftOut, Row, choose
@@ -16,7 +13,7 @@ from . import kept, plot, profiles
 from .inputs import ProfileSource
 from .models import choose_device, load_model, pretrained, without_weights
 from .notices import announcing_clock
-from .report import table
+from .report import print_table
 
 
 class Comparison(NamedTuple):
@@ -65,8 +62,7 @@ def show(comparison: Comparison, as_json: bool, quality: Path | None, heads: Pat
         numbers = [{key: x for key, x in row.items() if key not in ("kept", "facts")} for row in rows]
         print(json.dumps(about | {"settings": numbers, "notes": notes}, indent=1))
     else:
-        lines = [_for_reading(row, rows[0]) for row in rows]
-        Console().print(Text(title), table(lines), *map(Text, notes), sep="\n")
+        print_table(title, [_for_reading(row, rows[0]) for row in rows], notes)
     if quality is not None:
         plot.quality_against_bytes(rows, title, quality)
     if heads is not None and (drawn := [row for row in rows if "kept" in row]):

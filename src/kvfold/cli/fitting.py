@@ -6,22 +6,19 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.text import Text
 
 from ..errors import CacheError
 from ..hf import Profile, stock
 from ..hf.model import make_layers
 from ..hf.plan import Plan
 from ..hf.profile import require_fit
-from ..hf.sizing import Setting, Sizer, can_draw, usual_settings
-from ..layer import Sparse
+from ..hf.sizing import Setting, Sizer, sparse_choices, usual_settings
 from ..ops.sketch import MOST_SLOTS
 from . import profiles, weights
 from .inputs import ProfileSource
 from .models import adapter_of, without_weights
-from .report import table
+from .report import print_table
 
 NONE_STORED = (
     "Auto is sized with equal heads, since no profile of this model is stored yet. "
@@ -65,8 +62,7 @@ class Planner:
             f"{self.batch} x {tokens:,} tokens" if tokens else f"a batch of {self.batch} in {decimal(self.memory or 0)}"
         )
         title = f"{self.name} in {dtype}: {asked}, and {decimal(self.weights)} of weights"
-        lines = [self._for_reading(row, rows) for row in rows]
-        Console().print(Text(title), table(lines), *map(Text, self.notes), sep="\n")
+        print_table(title, [self._for_reading(row, rows) for row in rows], self.notes)
 
     def _sizer(self, tokens: int) -> Sizer:
         return Sizer(self.plan, lambda x: make_layers(self.plan, x, tokens, profile=self.profile), self.batch, tokens)
@@ -86,7 +82,8 @@ class Planner:
 
     def _lengths(self) -> tuple[Setting | None, list[Row]]:
         settings, rows = usual_settings(self.plan), []
-        settings += [Setting("int4", None, Sparse(), True)] * (self.may_offload and can_draw(self.plan))
+        for sparse in sparse_choices(self.plan, self.context or ENDLESS)[: self.may_offload]:
+            settings.append(Setting("int4", None, sparse, True))
         for setting in settings:
             most = min(MOST_SLOTS if setting.sparse else ENDLESS, 2**40 // self.batch)
             tokens = self._most_tokens(setting, most)

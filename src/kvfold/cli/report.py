@@ -40,6 +40,13 @@ def measure(suite: str, small: bool) -> list[Row]:
     return rows
 
 
+def print_table(title: str, rows: list[Row], notes: list[str]) -> None:
+    """In a file or a pipe, a row stays on one line."""
+    out = Console(width=None if sys.stdout.isatty() else 1000)
+    for part in (Text(title), table(rows), *map(Text, notes)):
+        out.print(part)
+
+
 def table(rows: list[Row], title: str | None = None) -> Table:
     result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name, value in rows[0].items():

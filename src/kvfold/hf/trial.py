@@ -130,7 +130,9 @@ def _kept(positions: Tensor, tokens: int) -> Tensor:
 def _bytes_at_16_bits(cache: Any) -> int:
     """Had the model run in 16 bits. Codes stay as they are, and the tokens and scales in its dtype shrink."""
     if isinstance(cache, ModelCache):
-        return bytes_of(cache.fork().to(torch.bfloat16))
+        # A conversion also frees spare pages, which count. So only what it adds on the way back is taken off.
+        narrow = bytes_of(twin := cache.fork().to(torch.bfloat16))
+        return bytes_of(cache) - (bytes_of(twin.to(torch.float32)) - narrow)
     return sum(map(_narrowed, stock.tensors(cache.layers)))
 
 
