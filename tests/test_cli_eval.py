@@ -15,10 +15,11 @@ from kvfold.hf import trial
 
 TEXT = (Path(__file__).parent.parent / "examples" / "first-chapters.txt").read_text("utf-8")
 MINE = """import kvfold
+from beside_mine import SIGN
 
 class Oldest(kvfold.Policy):  # café
     def score(self, tokens):
-        return -tokens.positions.float()
+        return SIGN * tokens.positions.float()
 
 class Idle(kvfold.Policy):
     pass
@@ -40,6 +41,7 @@ def run(command, small, tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", lambda *args, **options: tokenizer)
     Path("mine.py").write_text(MINE, "utf-8-sig", newline="\r\n")
+    Path("beside_mine.py").write_text("SIGN = -1")
     Path("broken.py").write_text("import kvfold\nimport no_such_module\n")
     Path("book.txt").write_text(TEXT, "utf-8")
     return lambda *args: command("eval", *small[:2], "--text", "book.txt", "--tokens", 320, "--no-profile", *args)

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 import traceback
 from typing import Any, NamedTuple
 
@@ -105,12 +106,16 @@ def _share(text: str) -> float:
 def _own_policy(path: str, name: str, budget: int) -> Policy:
     if not os.path.isfile(path):
         raise CacheError(f"There is no file {path}.")
+    # As a script does, it may import its neighbours.
+    sys.path.insert(0, folder := os.path.dirname(os.path.abspath(path)))
     try:
         names = runpy.run_path(path)
     except Exception as error:  # it is the user's code
         lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == path]
         where = f" at line {lines[-1]}" if lines else ""
         raise CacheError(f"{path} fails{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
     kinds = {key: x for key, x in names.items() if isinstance(x, type) and issubclass(x, Policy) and x is not Policy}
     if name not in kinds:
         raise CacheError(f"{path} has no subclass of kvfold.Policy named {name}. It has: {', '.join(kinds) or 'none'}.")
