@@ -5,6 +5,7 @@ import functools
 import gc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -126,6 +127,15 @@ def counts(module, x):
     return x + module.calls.add_(0.01)
 
 
+def remembers(module, x):
+    module.last = x + getattr(module, "last", x)[:, -1:] * (x.shape[1] == 1)
+    return module.last
+
+
+def thins(module, x):
+    return torch.sparse.mm(module.sparse, x[0].T).T[None]
+
+
 def hides(module, x):
     """As a C++ extension does."""
     out = x.clone()
@@ -136,12 +146,16 @@ def hides(module, x):
 
 @pytest.mark.parametrize(
     ("quirk", "cause"),
-    [(reads, "reads"), (lists, "reads"), (counts, "own tensors"), (hides, "cannot see")],
-)
+    [
+        (reads, "reads"), (lists, "reads"), (counts, "own tensors"), (remembers, "own attributes"),
+        (hides, "cannot see"), (thins, "cannot see"),
+    ],
+)  # fmt: skip
 def test_a_model_that_cannot_be_compiled_says_so_once_and_runs(compiled, quirk, cause):
     model, inputs = tiny(), prompt(9)
     mlp = model.model.layers[0].mlp
     mlp.register_buffer("calls", torch.zeros((), device=DEVICE))
+    mlp.sparse = torch.eye(64, device=DEVICE).to_sparse()
     mlp.forward = lambda x: quirk(mlp, type(mlp).forward(mlp, x))
     wanted = run(model.generate, inputs, kvfold.for_model(model, "int8"))
 
@@ -153,6 +167,81 @@ def test_a_model_that_cannot_be_compiled_says_so_once_and_runs(compiled, quirk, 
 
     (message,) = warnings_of(twice)
     assert "compiling" in message and cause in message
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_packed_weights_run_uncompiled(compiled):
+    model = torch.ao.quantization.quantize_dynamic(tiny().cpu(), {torch.nn.Linear})
+    inputs = {name: x.cpu() for name, x in prompt(9).items()}
+    with pytest.warns(match="cannot see"):
+        ours = run(generate_compiled(model), inputs, kvfold.for_model(model))
+    assert_same_run(ours, run(model.generate, inputs, kvfold.for_model(model)))
+
+
+@torch.inference_mode()
+def test_inference_mode_neither_hides_a_read_nor_makes_dropout_random(compiled):
+    model = tiny("gpt2", head_dim=None)
+    run(generate_compiled(model), prompt(9), cache := kvfold.for_model(model))
+    assert cache.compiled_steps == 10
+    model.transformer.h[0].mlp.forward = lambda x: x * len(torch.where(x > 0)[0]) / 64
+    with pytest.warns(match="reads"):
+        run(generate_compiled(model), prompt(9), kvfold.for_model(model))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer, x: setattr(layer.self_attn, "scaling", x),
+        lambda layer, x: setattr(layer.mlp, "forward", lambda hidden: hidden * x),
+        lambda layer, x: setattr(layer.mlp, "gain", torch.tensor(x, device=DEVICE)),
+        lambda layer, x: setattr(layer.mlp.config, "gain", x),
+    ],
+)
+def test_a_program_does_not_outlive_an_attribute(compiled, change):
+    def gained(mlp, hidden):
+        return type(mlp).forward(mlp, hidden) * mlp.gain * mlp.config.gain
+
+    model, inputs = tiny(), prompt(9)
+    layer, switch = model.model.layers[0], kvfold.enable(model, "exact", compile=True)
+    layer.mlp.forward, layer.mlp.gain, model.config.gain = functools.partial(gained, layer.mlp), 1.0, 1.0
+    for x in (0.5, 2.0):
+        change(layer, x)
+        assert_same_run(run(model.generate, inputs, use_cache=False), run(model.generate, inputs))
+        assert switch.last.compiled_steps == 10
+
+
+def test_a_hook_on_every_module_is_still_called(compiled):
+    model, seen = tiny(), []
+    run(generate_compiled(model), prompt(9), kvfold.for_model(model))
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda x, *args: seen.append(x is model.lm_head))
+    with hook, pytest.warns(match="hooks"):
+        run(generate_compiled(model), prompt(9), kvfold.for_model(model))
+    assert sum(seen) == 12
+
+
+@pytest.mark.filterwarnings("ignore:kvfold")
+@pytest.mark.parametrize(
+    ("model_type", "config", "options"),
+    [
+        ("llama", {}, {"output_attentions": True}),
+        ("llama4_text", {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "no_rope_layers": [0, 1]}, {}),
+        ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64}, {}),
+        ("moshi", {"ffn_dim": 96}, {}),
+    ],
+)
+def test_a_step_that_needs_the_padding_mask_gets_it(compiled, model_type, config, options):
+    model, inputs = tiny(model_type, **config), prompt(20, 6)
+    wanted = run(model.generate, inputs, kvfold.for_model(model, "exact"), new=4, **options)
+    assert_same_run(run(generate_compiled(model), inputs, kvfold.for_model(model, "exact"), new=4, **options), wanted)
+
+
+def test_threads_trace_once(compiled):
+    model, inputs = tiny(num_hidden_layers=3), prompt(9)
+    wanted = run(model.generate, inputs)
+    with kvfold.enable(model, "exact", compile=True), ThreadPoolExecutor(3) as pool:
+        for ours in pool.map(lambda _: run(model.generate, inputs), range(3)):
+            assert_same_run(ours, wanted, 2e-3)
+    assert len(compiled) == 3 and not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 def test_a_failing_compiler_harms_nothing(monkeypatch):

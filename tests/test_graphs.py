@@ -298,7 +298,7 @@ def test_an_interrupt_while_a_step_runs_ahead_leaves_a_good_cache(launches):
     assert_same_run(run(model.generate, ids, cache), run(model.generate, ids), 2e-3)
 
 
-@pytest.mark.parametrize("start", [10, 16])
+@pytest.mark.parametrize("start", [10, 14])
 def test_a_model_that_numbers_its_tokens_otherwise_is_followed(start):
     model, inputs = tiny(), prompt(9)
 

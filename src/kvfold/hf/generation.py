@@ -70,7 +70,7 @@ def run(
         say_once(model, "another generate() has been put in place of its own", COMPILING)
     if is_decoder_only:
         replayer = Replayer(inner, cache, is_switched, compiles) if is_cuda or compiles else None
-        if replayer is not None and is_cuda and len(args) <= 2 and not any(map(kwargs.get, OTHER_LOOPS)):
+        if replayer is not None and replayer.is_cuda and len(args) <= 2 and not any(map(kwargs.get, OTHER_LOOPS)):
             ahead = Lookahead(replayer)
             methods["_get_stopping_criteria"] = ahead.stopping_criteria
         methods["forward"] = _forward(inner, cache, replayer, ahead, visit)

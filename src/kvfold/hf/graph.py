@@ -1,5 +1,6 @@
 """Capture a model's decode step in a CUDA graph, and replay it. On a CPU, a compiled step stands in for the graph."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..errors import CacheError
 from ..ops.state import FEW
 from . import stock
 from .arguments import GENERATE_ONLY
 from .cache import ModelCache
 from .columns import changing_unless_refused
-from .identity import adapter_settings, foreign_hooks
+from .frozen import attributes_of, hooks_of
+from .identity import adapter_settings
 from .masks import PREFIX
 from .overrides import is_maskless_step
 from .program import CannotCompile, Program
@@ -25,7 +28,10 @@ from .tracing import Tracer
 from .waits import WaitWatch
 
 GRAPH, COMPILING = "a CUDA graph", "compiling it"
+DELEGATES = "its steps go to the model's own attention"
 MOST_PROGRAMS = 8  # of a model: one for each batch size and kind of step that it ran lately
+# PyTorch notes for the whole process that a tracer is on, and two at once leave that set. Threads also compile once.
+_tracing = threading.RLock()
 _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 # None is for a step that could not be compiled.
 _programs: weakref.WeakKeyDictionary[nn.Module, list[tuple[object, Program | None]]] = weakref.WeakKeyDictionary()
@@ -51,7 +57,7 @@ def forget(model: nn.Module) -> None:
 class Recording:
     """Lives on the cache, and so must not refer to it: its memory would wait for the garbage collector."""
 
-    key: object  # the weights' addresses, the adapters, the hooks and the step's arguments
+    key: object  # the weights' addresses, the attributes, the adapters, the hooks and the step's arguments
     inputs: dict[str, Tensor]
     states: list[Tensor]  # of the recurrent layers
     valid: Tensor | None  # false makes a replay's token padding, which changes nothing
@@ -72,15 +78,17 @@ class Replayer:
         self.device: torch.device = next(model.parameters()).device
         self.is_cuda = self.device.type == "cuda"
         self.weights: list[Tensor] = []
+        self.attributes: list[object] = []
         self.settings: list[object] = []
-        self.is_off = self.has_begun = False
+        self.is_off = self.has_begun = self.has_tried_mask = False
         self.replayed: Recording | None = None  # by the last step
 
     def _inspect(self) -> None:
         """Walking the model takes milliseconds, which the first token need not wait for."""
         model, cache, parameters = self.model, self.cache, list(self.model.parameters())
-        self.weights, hooks = [*parameters, *model.buffers()], foreign_hooks(model)
-        self.settings = [[x.data_ptr() for x in self.weights], adapter_settings(model), hooks]
+        self.weights, hooks = [*parameters, *model.buffers()], hooks_of(model)
+        self.attributes = attributes_of(model)
+        self.settings = [[x.data_ptr() for x in self.weights], self.attributes, adapter_settings(model), hooks]
         if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
             self._give_up("it spans several devices")
         elif any(layer.record_past for layer in cache._stock):
@@ -92,7 +100,7 @@ class Replayer:
         elif hooks and (self.heeds_hooks or self.compiles):
             self._give_up("it has forward hooks")
         elif self.compiles:  # a program outlives the cache, and so must notice more
-            self.settings += [[type(x) for x in model.modules()], [(x.shape, x.dtype) for x in self.weights]]
+            self.settings.append([(x.shape, x.dtype) for x in self.weights])
 
     def is_decode_step(self, inputs: dict[str, Any]) -> bool:
         """After the prompt, `generate()` adds only real tokens, so a step needs no mask. Drafts make it longer."""
@@ -118,7 +126,8 @@ class Replayer:
         with torch.cuda.device(self.device) if self.is_cuda else nullcontext():
             recording = self.cache._graphs.get(tokens)
             if recording is None or recording.key != key:
-                return self._warm_up(key, maskless, tensors)
+                return self._warm_up_or_mask(key, inputs, maskless, tensors)
+            recording.key = key  # the same objects compare at once, where equal ones take as long as a short step
             for name, x in tensors.items():
                 recording.inputs[name].copy_(x)
             stock.keep_in(self.cache._stock, recording.states)
@@ -131,6 +140,8 @@ class Replayer:
                 if recording.epochs != epochs:
                     self._capture(recording, maskless)
                     recording.epochs = epochs
+                if recording.valid is not None:  # an interrupt may have left it false
+                    recording.valid.fill_(True)
                 self.launch(recording)
                 self.join()
         return self.output_of(recording)
@@ -164,6 +175,27 @@ class Replayer:
         outputs = tree_map_only(Tensor, Tensor.clone, recording.outputs)
         return recording.output_type(**outputs, **{recording.cache_field: self.cache})
 
+    def _warm_up_or_mask(
+        self, key: object, inputs: dict[str, Any], maskless: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> Any:
+        """A warm-up has no mask. The model's own attention needs it, and some models make up a wrong one."""
+        columns = self.cache._columns
+        length, delegated = columns.padded_length, columns.delegated
+        if columns.mask is not None and delegated and not self.has_tried_mask:  # often only the prompt is delegated
+            self.has_tried_mask, output = True, self.model.forward(**inputs)
+            if columns.delegated != delegated:
+                self._give_up(DELEGATES)
+            return output
+        try:
+            with _tracing if self.compiles else nullcontext():
+                return self._warm_up(key, maskless, tensors)
+        except CacheError:
+            if columns.padded_length != length or columns.mark.depth or self.cache._stock:
+                raise
+        output = self.model.forward(**inputs)  # any other refusal comes again
+        self._give_up("its steps need the padding mask")
+        return output
+
     def _warm_up(self, key: object, inputs: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
         """A real step that compiles the kernels, and shows what a capture could not survive."""
         cache, columns, (batch, tokens) = self.cache, self.cache._columns, tensors["input_ids"].shape
@@ -184,11 +216,13 @@ class Replayer:
             with tracer.watching() if tracer else nullcontext():
                 output = self._run_now(recording, inputs)
         if columns.delegated != delegated:
-            self._give_up("its steps go to the model's own attention")
+            self._give_up(DELEGATES)
         elif watch.has_waited:
             self._give_up("its forward pass reads values from the GPU")
         elif not stock.are_in(cache._stock, recording.states):
             self._give_up("it replaces its recurrent state at each step")
+        elif attributes_of(self.model) != self.attributes:
+            self._give_up("its forward pass changes the model's own attributes")
         else:
             if tracer is not None:
                 self._compile(recording, tracer, output)

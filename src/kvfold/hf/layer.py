@@ -120,6 +120,8 @@ class ModelLayer(CacheLayerMixin):
         """
         if compiled.is_traced() or ops.is_recording(k.device):
             raise CacheError(f"kvfold cannot compile or capture {reason}.")
+        if self.columns.around is not None and self.columns.mask is not None:  # a warm-up, which has no mask
+            raise CacheError(f"kvfold cannot compile or capture {reason} in a padded batch. Use model.generate.")
         if self.layer.layout.geometry.window not in (0, self.window):
             raise CacheError(f"A window of kvfold's own cannot be combined with {reason}. Leave the window out.")
         if self.columns.may_have_evicted(self.get_seq_length()):

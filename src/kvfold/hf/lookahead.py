@@ -72,12 +72,17 @@ class Lookahead:
             return None
         if self.is_trusted:
             return self.replayer.output_of(recording)
-        self.cache.crop(-1)
+        under_way, self.columns.open = self.columns.open, None  # a crop takes an open pass for one that was cut short
+        try:
+            self.cache.crop(-1)
+        finally:
+            self.columns.open = under_way
         return None
 
     def finish(self) -> None:
         """If an error ended the loop, the step ahead has stored its token. A cache that cannot drop it keeps it."""
         recording = self.guessed
+        self.replayer.join()  # an interrupt may have come between a launch and its join
         if self.is_launched and recording is not None and self._settle():
             with changing(self.columns.mark):
                 self.columns.record.write(self.columns.padded_length - 1, recording.inputs["input_ids"])

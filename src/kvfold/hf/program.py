@@ -40,22 +40,19 @@ class Program:
         if tracer.obstacle is not None:
             raise CannotCompile(tracer.obstacle)
         self.device = device
-        self.parts: list[Part] = []
-        wanted = _slots_in(self.outputs)
-        shared: dict[str, tuple[Any, Any]] = {}
-        for run, attention in reversed(list(itertools.zip_longest(tracer.runs, tracer.attentions))):
-            wanted |= _slots_in(attention and attention.arguments)
-            self.parts.insert(0, _part(run, wanted, shared, device))
-            wanted.update(self.parts[0].inputs)
-        if len(shared) > MOST_PARTS:
+        try:  # the real step has run, and so must not fail here
+            self.parts = _parts(tracer, _slots_in(self.outputs), device)
+            found = self._rehearse(tracer, len(states), is_fused=False)
+        except Exception as error:
+            raise CannotCompile(f"its step could not be repeated: {_first_line(error)}") from error
+        if len({part.plain for part in self.parts}) > MOST_PARTS:
             raise CannotCompile("its layers differ too much to share their code")
-        found = self._rehearse(tracer, len(states), is_fused=False)
         if not all(map(_is_close, found, tree_leaves([tracer.questions, outputs, list(states)]))):
             raise CannotCompile(UNSEEN)
         try:
             self._rehearse(tracer, len(states), is_fused=True)
         except Exception as error:  # the compiler's are of many types
-            raise CannotCompile(f"torch.compile failed: {str(error).strip().splitlines()[0]}") from error
+            raise CannotCompile(f"torch.compile failed: {_first_line(error)}") from error
 
     def step(self, given: Sequence[Tensor], attend: Callable[..., Tensor], cache: Any) -> Any:
         """`given` is as the tracer's was. `attend` takes a layer's index and its call's arguments."""
@@ -99,6 +96,20 @@ def _attended(attention: Attention, values: dict[int, Tensor], attend: Callable[
     if out.stride() == attention.strides:
         return out
     return out.new_empty_strided(out.shape, attention.strides).copy_(out)  # the traced views count on these
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _parts(tracer: Tracer, wanted: set[int], device: torch.device) -> list[Part]:
+    parts: list[Part] = []
+    shared: dict[str, tuple[Any, Any]] = {}
+    for run, attention in reversed(list(itertools.zip_longest(tracer.runs, tracer.attentions))):
+        wanted |= _slots_in(attention and attention.arguments)
+        parts.insert(0, _part(run, wanted, shared, device))
+        wanted.update(parts[0].inputs)
+    return parts
 
 
 def _part(run: list[Operation], wanted: set[int], shared: dict[str, tuple[Any, Any]], device: torch.device) -> Part:

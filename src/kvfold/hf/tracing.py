@@ -86,7 +86,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if op is torch.ops.aten.lift_fresh.default:  # a literal, as `torch.tensor` makes
+        if not all(map(_is_plain, tree_leaves((args, kwargs, result)))):
+            self.obstacle = self.obstacle or UNSEEN
+        elif op is torch.ops.aten.lift_fresh.default:  # a literal, as `torch.tensor` makes
             self.constants[self._add(result, is_writable=False).index] = result
         elif self.obstacle is None:
             arguments = self.slots_of((args, kwargs or {}))
@@ -98,7 +100,10 @@ class Tracer(TorchDispatchMode):
     def _obstacle_in(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
         if not hasattr(op, "_schema"):
             return UNSEEN
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        # In inference mode, operations that are made of others come here whole.
+        if op is torch.ops.aten.where.default:
+            return READS
+        if torch.Tag.nondeterministic_seeded in op.tags and not (op is torch.ops.aten.dropout.default and not args[2]):
             return "its forward pass may draw random numbers"
         is_indexed = op is torch.ops.aten.index.Tensor  # whose shape depends on values only with a mask
         if is_indexed and not any(x is not None and x.dtype == torch.bool for x in args[1]):
@@ -124,10 +129,16 @@ class Tracer(TorchDispatchMode):
         return self._slots[x]  # type: ignore[no-any-return]
 
     def _add(self, x: Tensor, is_writable: bool) -> Slot:
-        self._is_writable.setdefault(x.untyped_storage(), is_writable)  # a view is as its base
+        if _is_plain(x):
+            self._is_writable.setdefault(x.untyped_storage(), is_writable)  # a view is as its base
         slot = self._slots[x] = Slot(self._count)
         self._count += 1
         return slot
+
+
+def _is_plain(x: object) -> bool:
+    """A sparse tensor has no storage, and packed weights are objects that no code can name."""
+    return x.layout == torch.strided if isinstance(x, Tensor) else not isinstance(x, torch.ScriptObject)
 
 
 class _Peeks(TorchFunctionMode):
