@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers as tf
 
 import kvfold
 from kvfold import CacheError
-from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
+from models import HYBRID, MIXED, SMALL, assert_same_run, eager, prompt, run, tiny
 from oracle import DEVICE
 
 LATENT = {
@@ -233,6 +234,38 @@ def test_a_step_that_needs_the_padding_mask_gets_it(compiled, model_type, config
     model, inputs = tiny(model_type, **config), prompt(20, 6)
     wanted = run(model.generate, inputs, kvfold.for_model(model, "exact"), new=4, **options)
     assert_same_run(run(generate_compiled(model), inputs, kvfold.for_model(model, "exact"), new=4, **options), wanted)
+
+
+def test_steps_after_an_image_share_one_program(compiled):
+    text = SMALL | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+    config = tf.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=95)
+    model = tf.Qwen2VLForConditionalGeneration(config).to(DEVICE).eval()
+    for side, steps in ((4, 10), (8, 11)):
+        inputs = prompt(30) | {"image_grid_thw": torch.tensor([[1, side, side]], device=DEVICE)}
+        inputs["input_ids"][:, 4 : 4 + side**2 // 4] = 95
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == 95).int()
+        inputs |= {"pixel_values": torch.randn(side**2, 12, device=DEVICE), "suppress_tokens": [95]}
+        ours = run(generate_compiled(model), inputs, cache := kvfold.for_model(model, "exact"))
+        assert_same_run(ours, run(model.generate, inputs))
+        assert cache.compiled_steps == steps
+
+
+def test_arguments_that_grow_are_not_compiled_at_every_step(compiled):
+    def grow(ids, **options):
+        return type(model).prepare_inputs_for_generation(model, ids, **options) | {"token_type_ids": ids}
+
+    model, inputs = tiny(), prompt(9)
+    model.prepare_inputs_for_generation = functools.wraps(model.prepare_inputs_for_generation)(grow)
+    with pytest.warns(match="change shape"):
+        ours = run(generate_compiled(model), inputs, kvfold.for_model(model, "exact"))
+    assert_same_run(ours, run(model.generate, inputs))
+
+
+def test_a_model_that_wraps_the_cache_says_so(compiled):
+    model = tiny("gpt2", head_dim=None, add_cross_attention=True)
+    with pytest.warns(match="inside one of its own"):
+        run(generate_compiled(model), prompt(9), kvfold.for_model(model))
 
 
 def test_threads_trace_once(compiled):

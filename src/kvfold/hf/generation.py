@@ -106,6 +106,8 @@ def _forward(
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
         if positional or not any(value is cache for value in inputs.values()):
+            if replayer is not None and not positional and cache_in(inputs) is cache:
+                replayer.give_up("it puts the cache inside one of its own")
             return model.forward(*positional, **inputs)
         if ahead is not None and (output := ahead.claim(inputs)) is not None:
             return output

@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from .waits import WaitWatch
 
 GRAPH, COMPILING = "a CUDA graph", "compiling it"
 DELEGATES = "its steps go to the model's own attention"
+MOST_WARM_UPS = 3  # in one call, for steps of one length
 MOST_PROGRAMS = 8  # of a model: one for each batch size and kind of step that it ran lately
 # PyTorch notes for the whole process that a tracer is on, and two at once leave that set. Threads also compile once.
 _tracing = threading.RLock()
@@ -81,6 +83,7 @@ class Replayer:
         self.attributes: list[object] = []
         self.settings: list[object] = []
         self.is_off = self.has_begun = self.has_tried_mask = False
+        self.warm_ups: Counter[int] = Counter()  # by the tokens of a step
         self.replayed: Recording | None = None  # by the last step
 
     def _inspect(self) -> None:
@@ -90,15 +93,15 @@ class Replayer:
         self.attributes = attributes_of(model)
         self.settings = [[x.data_ptr() for x in self.weights], self.attributes, adapter_settings(model), hooks]
         if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
-            self._give_up("it spans several devices")
+            self.give_up("it spans several devices")
         elif any(layer.record_past for layer in cache._stock):
-            self._give_up("its recurrent layers keep their past for drafts")
+            self.give_up("its recurrent layers keep their past for drafts")
         elif not cache._config._attn_implementation.startswith(PREFIX):
-            self._give_up("it does its own attention")
+            self.give_up("it does its own attention")
         elif model.training:
-            self._give_up("it is in training mode")
+            self.give_up("it is in training mode")
         elif hooks and (self.heeds_hooks or self.compiles):
-            self._give_up("it has forward hooks")
+            self.give_up("it has forward hooks")
         elif self.compiles:  # a program outlives the cache, and so must notice more
             self.settings.append([(x.shape, x.dtype) for x in self.weights])
 
@@ -116,16 +119,20 @@ class Replayer:
 
     def step(self, inputs: dict[str, Any]) -> Any:
         if inputs.get("position_ids") is None and self.cache._columns.mask is not None:
-            self._give_up("it takes its positions from the padding mask")
+            self.give_up("it takes its positions from the padding mask")
             return self.model.forward(**inputs)
         maskless, tensors, key = self.read(inputs)
         if key is None:
-            self._give_up("its steps take arguments that are not tensors")
+            self.give_up("its steps take arguments that are not tensors")
             return self.model.forward(**inputs)
         tokens = tensors["input_ids"].shape[1]
         with torch.cuda.device(self.device) if self.is_cuda else nullcontext():
             recording = self.cache._graphs.get(tokens)
             if recording is None or recording.key != key:
+                self.warm_ups[tokens] += 1
+                if self.warm_ups[tokens] > MOST_WARM_UPS:
+                    self.give_up("its arguments change shape from step to step")
+                    return self.model.forward(**inputs)
                 return self._warm_up_or_mask(key, inputs, maskless, tensors)
             recording.key = key  # the same objects compare at once, where equal ones take as long as a short step
             for name, x in tensors.items():
@@ -149,6 +156,10 @@ class Replayer:
     def read(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor], object]:
         """A step's arguments, the tensors among them, and the key of its recording if it can have one."""
         maskless = {name: x for name, x in inputs.items() if name not in ("attention_mask", *GENERATE_ONLY)}
+        # Qwen-VL and its kin pass the whole text's token types, which serve only to work out these positions.
+        types, positions = inputs.get("mm_token_type_ids"), inputs.get("position_ids")
+        if types is not None and positions is not None and positions.ndim == 3:
+            maskless["mm_token_type_ids"] = types[:, -positions.shape[2] :]
         tensors = {name: x for name, x in maskless.items() if isinstance(x, Tensor)}
         options = {name: x for name, x in maskless.items() if not isinstance(x, Tensor) and x is not self.cache}
         if not all(isinstance(x, bool | int | float | str | None) for x in options.values()):
@@ -184,7 +195,7 @@ class Replayer:
         if columns.mask is not None and delegated and not self.has_tried_mask:  # often only the prompt is delegated
             self.has_tried_mask, output = True, self.model.forward(**inputs)
             if columns.delegated != delegated:
-                self._give_up(DELEGATES)
+                self.give_up(DELEGATES)
             return output
         try:
             with _tracing if self.compiles else nullcontext():
@@ -193,7 +204,7 @@ class Replayer:
             if columns.padded_length != length or columns.mark.depth or self.cache._stock:
                 raise
         output = self.model.forward(**inputs)  # any other refusal comes again
-        self._give_up("its steps need the padding mask")
+        self.give_up("its steps need the padding mask")
         return output
 
     def _warm_up(self, key: object, inputs: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
@@ -216,13 +227,13 @@ class Replayer:
             with tracer.watching() if tracer else nullcontext():
                 output = self._run_now(recording, inputs)
         if columns.delegated != delegated:
-            self._give_up(DELEGATES)
+            self.give_up(DELEGATES)
         elif watch.has_waited:
-            self._give_up("its forward pass reads values from the GPU")
+            self.give_up("its forward pass reads values from the GPU")
         elif not stock.are_in(cache._stock, recording.states):
-            self._give_up("it replaces its recurrent state at each step")
+            self.give_up("it replaces its recurrent state at each step")
         elif attributes_of(self.model) != self.attributes:
-            self._give_up("its forward pass changes the model's own attributes")
+            self.give_up("its forward pass changes the model's own attributes")
         else:
             if tracer is not None:
                 self._compile(recording, tracer, output)
@@ -232,11 +243,12 @@ class Replayer:
         return output
 
     def _compile(self, recording: Recording, tracer: Tracer, output: Any) -> None:
+        has_attributes = tracer.has_attributes  # not those that the output only passes on, such as `rope_deltas`
         try:
             recording.program = Program(tracer, output, recording.states, self.cache, self.device)
         except CannotCompile as reason:
             say_once(self.model, str(reason), COMPILING)
-        if recording.program is None or not tracer.has_attributes:
+        if recording.program is None or not has_attributes:
             _programs[self.model] = [(recording.key, recording.program), *_programs.get(self.model, ())][:MOST_PROGRAMS]
 
     def _run_now(self, recording: Recording, inputs: dict[str, Any]) -> Any:
@@ -294,7 +306,7 @@ class Replayer:
                 is_maskless_step.set(False)
                 columns.around = columns.replay_valid = None
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.is_off = True
         say_once(self.model, reason, *[GRAPH] * self.is_cuda, *[COMPILING] * self.compiles)
 
