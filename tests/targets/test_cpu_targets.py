@@ -160,7 +160,7 @@ def fence_every_step():
 
     def step(*arguments):
         copies = [fenced(x) for x in arguments]
-        with mock.patch("torch.empty", lambda size, **options: fenced(torch.full([size], torch.nan, **options))):
+        with mock.patch.object(backend.operations, "scratch", lambda size: fenced(torch.full([size], torch.nan))):
             wanted = real(*copies)
         found = real(*arguments)
         torch.testing.assert_close(found[0], wanted[0], atol=0, rtol=0, equal_nan=True)

@@ -72,8 +72,10 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
     size = (end + call.splits * TILE - 1) // (call.splits * TILE) * TILE
     in_place = has_plain_codes(layer.k.packed) and has_plain_codes(layer.v.packed)
     in_place &= count * call.group <= MOST_QUERIES and not call.softcap
-    _start_sums(call, job, count)
-    for source in range(0 if quantized_end > layer.sinks else 1, 3 if split == 0 else 1):
+    has_codes = quantized_end > layer.sinks
+    if not has_codes:
+        _start_sums(call, job, count)
+    for source in range(0 if has_codes else 1, 3 if split == 0 else 1):
         _load_queries(layer, call, job, count, source)
         if source == 0:
             keys, values, begin, stop = layer.k.packed, layer.v.packed, split * size, min(split * size + size, end)
@@ -135,7 +137,9 @@ def _start_sums(call: Call, job: int, count: int) -> None:
 
 @inner
 def _load_queries(layer: Layer, call: Call, job: int, count: int, source: int) -> None:
-    """In base 2, and for packed keys rotated as they were."""
+    """In base 2, and for packed keys rotated as they were. The first source also starts the sums."""
+    if source == 0:
+        _start_sums(call, job, count)
     head, dim, width = job % call.heads, layer.k.packed.dim, call.width
     for query in range((count * call.group + 3) // 4 * 4 if source < 2 else 0):
         quad, lane = _quad(call, job, query // 4), query % 4

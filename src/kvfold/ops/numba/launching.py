@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numba import njit, typeof
 
-from .attend import Call, attend_job, merge_head
+from .attend import attend_job, merge_head
 from .copies import store_head, unpack_head
 from .memory import Layer
-from .records import layer_at
+from .records import call_at, layer_at
 from .threads import OPENMP, on_new_threads, on_openmp
 
 Kernel = Any
@@ -27,9 +27,11 @@ def _entry_points(stamp: int, on_disk: bool) -> tuple[Kernel, Kernel, Kernel]:
     entry = njit(cache=on_disk, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
     @entry
-    def step(record: int, call: Call, work: int, start: int, stop: int) -> int:
+    def step(
+        layer_record: int, call_record: int, splits: int, places: tuple[int, ...], work: int, start: int, stop: int
+    ) -> int:
         """The jobs are heads, but for ATTEND alone, which may split them."""
-        layer = layer_at(record)
+        layer, call = layer_at(layer_record), call_at(call_record, splits, places)
         for job in range(start, stop if work & ATTEND else start):
             attend_job(layer, call, job)
         for head in range(start, stop if work & MERGE else start):
@@ -70,9 +72,9 @@ except RuntimeError:  # no folder can be written to, as in a read-only container
     step, unpack, _share = _entry_points(_STAMP, on_disk=False)
 
 
-def threads_for(nanoseconds: int) -> int:
-    """A further thread pays for about 25 microseconds of work; one that must be started first, for 200."""
-    worth = nanoseconds // (25_000 if OPENMP else 200_000)
+def threads_for(nanoseconds: float) -> int:
+    """A further thread pays for about a tenth of a millisecond of work, or a fifth if it must be started first."""
+    worth = int(nanoseconds) // (100_000 if OPENMP else 200_000)
     return 1 if worth < 2 else min(torch.get_num_threads(), worth)
 
 

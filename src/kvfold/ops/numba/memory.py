@@ -133,11 +133,11 @@ def _half(coding: Coding, heads: int, codes: Any, scales: Any, zeros: Any, resid
 
 def describe_tokens(x: Tensor, ragged: Ragged | None) -> Tokens:
     """Its last axis must be dense, and it must outlive the kernel."""
-    return _tokens(x.dtype, x.shape[3], x.data_ptr(), x.stride(), 0 if ragged is None else ragged.starts.data_ptr())
+    return tokens_like(x.dtype, x.shape[3], x.data_ptr(), x.stride(), 0 if ragged is None else ragged.starts.data_ptr())
 
 
 @lru_cache(maxsize=256)
-def _tokens(dtype: torch.dtype, dim: int, at: int, strides: tuple[int, ...], starts: int) -> Tokens:
+def tokens_like(dtype: torch.dtype, dim: int, at: int, strides: tuple[int, ...], starts: int) -> Tokens:
     return Tokens(Vectors(_FLOATS[dtype], dim, dim * dtype.itemsize, at, dtype.itemsize), starts, *strides[:3])
 
 

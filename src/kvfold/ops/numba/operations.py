@@ -8,60 +8,55 @@ from torch import Tensor
 from .. import reference
 from ..state import EXACT, Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import launching
-from .attend import Call, quad_floats
+from .attend import Call
 from .launching import ATTEND, MERGE, STORE, launch, threads_for
-from .memory import address, describe_layer, describe_tokens
-from .records import record_of
-from .runs import PADDED
+from .memory import address, describe_layer, tokens_like
+from .plans import plan_of, scratch
+from .records import record, record_layer
 
-# Rough nanoseconds for one channel: attended by four queries, and packed or unpacked.
-ATTENDING, PACKING = 0.2, 3
+# Rough nanoseconds to pack or unpack one channel.
+PACKING = 3
 _CPU = torch.device("cpu")
 
 
 def step(
     storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
 ) -> Attended:
-    q, k, v, counts, ragged = chunk = _dense(chunk)
+    q, k, v, _, ragged = chunk = _dense(chunk)
     assert q is not None
-    spec, (outer, query_heads, columns, _) = storage.spec, q.shape
-    tokens, dim = columns if ragged is None else ragged.most, spec.v.dim
-    heads, group = sequences.lengths.shape[0] * spec.heads, query_heads // spec.heads
-    layer = record_of(storage, sequences, bounds.limit)
-    quads, width = -(-group * tokens // 4), -(-max(spec.k.dim, dim) // PADDED) * PADDED
-    threads = threads_for(int(heads * min(bounds.longest, layer.capacity) * quads * 2 * width * ATTENDING))
+    spec, layer = storage.spec, record_layer(storage, sequences, bounds.limit)
+    call, heads, floats, nanoseconds, shape, strides = plan_of(
+        (q.dtype, q.shape, q.stride()), None if k is None else (k.dtype, k.shape, k.stride()),
+        None if v is None else (v.dtype, v.shape, v.stride()), sequences.lengths.shape[0], spec.heads, spec.v.dim,
+        None if ragged is None else ragged.most, softmax.scale, softmax.softcap,
+    )  # fmt: skip
+    threads = splits = threads_for(nanoseconds * min(bounds.longest, layer.fields.capacity))
     # Uneven heads give every thread a range of every head. Even ones are cut until the threads get about as many.
-    splits = min(threads // math.gcd(heads, threads), -(-4 * threads // heads)) if sequences.even_heads else threads
-    partials = torch.empty(heads * splits * quads * quad_floats(width), dtype=torch.float32, device=_CPU)
-    # Tokens lie before heads. A view of that would be one more of torch's operations, each slow beside a short step.
-    strides = columns * query_heads * dim, dim, query_heads * dim, 1
-    out = torch.empty_strided((outer, query_heads, columns, dim), strides, dtype=torch.float32, device=_CPU)
-    lse = out.new_zeros(outer, columns, query_heads).transpose(1, 2) if softmax.returns_lse else None
-    if ragged is not None:
+    if threads > 1 and sequences.even_heads:
+        splits = min(threads // math.gcd(heads, threads), -(-4 * threads // heads))
+    partials, out = scratch(splits * floats), torch.empty_strided(shape, strides, dtype=torch.float32, device=_CPU)
+    lse = out.new_zeros(shape[0], shape[2], shape[1]).transpose(1, 2) if softmax.returns_lse else None
+    if ragged is not None:  # no job writes the columns that belong to no sequence
         out.zero_()
     sink_logits = None if softmax.sink_logits is None else softmax.sink_logits.float()
-    call = Call(
-        describe_tokens(q, ragged), describe_tokens(q if k is None else k, ragged),
-        describe_tokens(q if v is None else v, ragged), int(k is not None), address(counts), tokens, group, heads,
-        splits, width, partials.data_ptr(), address(sink_logits), out.data_ptr(), address(lse), softmax.scale,
-        softmax.softcap or 0.0,
-    )  # fmt: skip
+    places = *_places(chunk), partials.data_ptr(), address(sink_logits), out.data_ptr(), address(lse)
     if threads == 1:
-        launch(launching.step, heads, 1, layer.at, call, ATTEND | MERGE | STORE * write_kv)
+        launch(launching.step, heads, 1, layer.at, call.at, 1, places, ATTEND | MERGE | STORE * write_kv)
     else:
-        launch(launching.step, heads * splits, threads, layer.at, call, ATTEND)
-        launch(launching.step, heads, threads, layer.at, call, MERGE | STORE * write_kv)
+        launch(launching.step, heads * splits, threads, layer.at, call.at, splits, places, ATTEND)
+        threads = threads_for(out.numel() * PACKING)
+        launch(launching.step, heads, threads, layer.at, call.at, splits, places, MERGE | STORE * write_kv)
     return Attended(out if q.dtype is torch.float32 else out.to(q.dtype), lse)
 
 
 def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
-    layer = record_of(storage, sequences, bounds.limit)
-    q, k, v, counts, ragged = chunk = _dense(chunk if layer.measures else Chunk(None, *chunk[1:]))
+    layer, kv_heads = record_layer(storage, sequences, bounds.limit), storage.spec.heads
+    q, k, v, _, _ = chunk = _dense(chunk if layer.fields.measures else Chunk(None, *chunk[1:]))
     assert k is not None and v is not None
-    heads, group = len(sequences.lengths) * k.shape[1], 0 if q is None else q.shape[1] // k.shape[1]
-    queries, keys, values = (describe_tokens(x, ragged) for x in (k if q is None else q, k, v))
-    call = Call(queries, keys, values, 1, address(counts), chunk.tokens, group, heads)
-    launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer.at, call, STORE)
+    heads, group = len(sequences.lengths) * kv_heads, 0 if q is None else q.shape[1] // kv_heads
+    queries, keys, values = (tokens_like(x.dtype, x.shape[3], 0, x.stride(), 0) for x in (k if q is None else q, k, v))
+    call, places = record(Call(queries, keys, values, 1, 0, chunk.tokens, group, heads)), (*_places(chunk), 0, 0, 0, 0)
+    launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer.at, call.at, 0, places, STORE)
 
 
 def unpack(storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -80,6 +75,11 @@ def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype
         positions.data_ptr(), spec.heads // listed, tokens, is_key, torch.finfo(dtype).max, out.data_ptr(),
     )  # fmt: skip
     return out.to(dtype)
+
+
+def _places(chunk: Chunk) -> tuple[int, int, int, int, int]:
+    q, k, v, counts, ragged = chunk
+    return address(q), address(k), address(v), 0 if ragged is None else address(ragged.starts), address(counts)
 
 
 def _dense(chunk: Chunk) -> Chunk:
