@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lint bench bench-kvpress bench-kvpress-facts figures figures-render
+.PHONY: demo lint bench bench-kvpress bench-kvpress-facts bench-llama-cpp figures figures-render
 .PHONY: test test-targets test-families test-newest test-integrations test-vllm test-executorch test-install
 
 demo: $(VENV)/.ready
@@ -37,6 +37,10 @@ bench-kvpress: .venv-kvpress/.ready
 bench-kvpress-facts: .venv-kvpress/.ready
 	PYTHONPATH=src .venv-kvpress/bin/python benchmarks/kvpress_facts.py
 
+# It needs llama.cpp's llama-server on the PATH.
+bench-llama-cpp: $(VENV)/.peers
+	$(BIN)/python benchmarks/llama_cpp_peer.py
+
 # Measures every suite, or those in SUITES, then rewrites the docs. If one fails, the others are still published.
 figures: $(VENV)/.peers $(if $(filter kvpress%,$(or $(SUITES),kvpress)),.venv-kvpress/.ready)
 	$(BIN)/python benchmarks/measure.py $(SUITES); status=$$?; $(BIN)/python benchmarks/render.py && exit $$status
@@ -45,7 +49,7 @@ figures-render: $(VENV)/.ready
 	$(BIN)/python benchmarks/render.py
 
 $(VENV)/.peers: $(VENV)/.ready
-	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/pip install -q -e ".[bench]" gguf
 	$(BIN)/python -c "import torch; exit(torch.cuda.is_available())" || $(BIN)/pip install -q flashinfer-python==0.6.18.post1
 	touch $@
 

@@ -22,9 +22,9 @@ KVPRESS = {
     "kvpress": ("kvpress_peer.py", "make bench-kvpress"),
     "kvpress_facts": ("kvpress_facts.py", "make bench-kvpress-facts"),
 }
-SUITES = [*BENCH, *KVPRESS, "eval", "wan"]
+SUITES = [*BENCH, *KVPRESS, "llama_cpp", "eval", "wan"]
 # Every other suite needs a GPU, and without one would run small shapes.
-ON_CPU = ("cpu", "switch_cpu", "quality", "eviction", "endless", "kvpress", "eval", "wan")
+ON_CPU = ("cpu", "switch_cpu", "quality", "eviction", "endless", "kvpress", "llama_cpp", "eval", "wan")
 # What a process must have before it starts CUDA.
 ENVIRONMENTS = {suite: {"CUDA_VISIBLE_DEVICES": ""} for suite in ON_CPU} | {
     "throughput": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
@@ -76,6 +76,10 @@ def _measure(suite: str, options: argparse.Namespace) -> Result:
         output = _output(suite, options.kvpress_python, ROOT / "benchmarks" / script, *small)
         machine, *rows = map(json.loads, output.splitlines())
         return Result(" ".join([command, *small]), machine, rows)
+    if suite == "llama_cpp":
+        output = _output(suite, sys.executable, ROOT / "benchmarks" / "llama_cpp_peer.py")
+        machine, *rows = map(json.loads, output.splitlines())
+        return Result("make bench-llama-cpp", machine, rows)
     if suite == "eval":
         return evaluation(json.loads(_output(suite, sys.executable, "-m", "kvfold", "eval", "--json")))
     if suite == "wan":  # the example draws as it measures, so its result is the picture

@@ -79,6 +79,21 @@ def cpu(cpu: Rows) -> str:
     return table(["Measure", "Format", "kvfold", "Peer", "Ratio"], map(line, cpu))
 
 
+def llama_cpp(llama_cpp: Rows) -> str:
+    lengths, theirs = distinct(llama_cpp, "tokens"), where(llama_cpp, engine="llama.cpp")
+
+    def cell(row: Row) -> str:
+        fastest = min(x["ms"] for x in where(theirs, tokens=row["tokens"]))
+        return f"{number(row['ms'])} ({times(fastest / row['ms'])})"
+
+    def line(rows: Rows) -> list[str]:
+        cells = ("".join(map(cell, where(rows, tokens=length))) for length in lengths)
+        return [rows[0]["engine"], rows[0]["cache"], *cells]
+
+    body = (line(where(llama_cpp, cache=cache)) for cache in distinct(llama_cpp, "cache"))
+    return table(["Engine", "Cache", *(f"{tokens(length)} tokens" for length in lengths)], body)
+
+
 def switch(switch: Rows) -> str:
     def line(row: Row) -> list[str]:
         peer = "" if row["peer"] is None else f"{number(row['peer'])}, {row['against']}"

@@ -1,10 +1,12 @@
 """On a CPU: decode attention of one layer (32 query and 8 KV heads of size 128), and a step of SmolLM2-135M in fp32.
 
 The contenders take turns, and each figure is a median. The peer of attention is SDPA with a group's query heads
-folded into the query axis. The model's caches are filled with the same random tensors, as int8 rounds them.
+folded into the query axis. The model's caches hold the same random tensors, as the format rounds them.
 """
 
+import copy
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +23,7 @@ from .passages import MODELS
 from .peers import DIM, KV_HEADS, random_tokens
 from .timing import TOLERANCE, Row, require_close
 
-TOKENS, HELD, TURNS = 32768, (7000, 128), 61
+TOKENS, HELD, TURNS = 32768, (8, 128, 4096), 101
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
@@ -38,30 +40,37 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         for format, layer in layers.items():
             yield _row(f"attention, {TOKENS}", format, layer.backend, f"SDPA {dtype}".replace("torch.", ""), times)
 
-    stock, model = (AutoModelForCausalLM.from_pretrained(MODELS[0], dtype=torch.float32) for _ in range(2))
-    token, config = torch.tensor([[100]]), model.config
-    for held in HELD:
-        full = DynamicCache(config=config)
-        cache: Any = for_model(model, "int8")
-        for index, layer in enumerate(cache.core):
-            k, v = torch.randn(2, 1, config.num_key_value_heads, held, config.head_dim)
-            layer.append(k, v)
-            full.update(*layer.read()[:2], index)
-        cache.count_written(held)
-        steps = {
-            "peer": functools.partial(stock, token, **{CACHE: full}),
-            "int8": functools.partial(model, token, **{CACHE: cache}),
-        }
-        require_close("int8", steps["int8"]().logits, steps["peer"]().logits, 0.01)
-        yield _row(f"model step, {held}", "int8", cache.backend, "DynamicCache", _in_turns(steps))
+    stock = AutoModelForCausalLM.from_pretrained(MODELS[0], dtype=torch.float32)
+    model = copy.deepcopy(stock, {id(x): x for x in stock.parameters()})  # both read the very same memory
+    for held, format in itertools.product(HELD, ("int8", "int4")):
+        yield _model_step(stock, model, held, format)
 
 
-def _in_turns(works: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def _model_step(stock: Any, model: Any, held: int, format: str) -> Row:
+    token, config, full = torch.tensor([[100]]), model.config, DynamicCache(config=model.config)
+    cache: Any = for_model(model, format)
+    for index, layer in enumerate(cache.core):
+        k, v = torch.randn(2, 1, config.num_key_value_heads, held, config.head_dim)
+        layer.append(k, v)
+        full.update(*layer.read()[:2], index)
+    cache.count_written(held)
+    steps = {
+        "peer": functools.partial(stock, token, **{CACHE: full}),
+        format: functools.partial(model, token, **{CACHE: cache}),
+    }
+    require_close(format, steps[format]().logits, steps["peer"]().logits, 0.01)
+    times = _in_turns(steps, lambda: (full.crop(-1), cache.crop(-1)))
+    return _row(f"model step, {held}", format, cache.backend, "DynamicCache", times)
+
+
+def _in_turns(works: Mapping[str, Callable[[], object]], rewind: Callable[[], object] = tuple) -> dict[str, float]:
+    """Each turn begins with `rewind`, which is not timed, and with another of the works."""
     times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(TURNS):
-        for name, work in works.items():
+    for turn in range(TURNS):
+        rewind()
+        for name in list(works)[:: -1 if turn % 2 else 1]:
             start = time.perf_counter()
-            work()
+            works[name]()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds) * 1e3 for name, seconds in times.items()}
 
