@@ -1,5 +1,7 @@
 """Each Triton and Numba kernel against its PyTorch twin, on the same state."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -176,3 +178,17 @@ def test_both_back_ends_measure_unusual_tokens_alike(kernels, case):
     for layer in layers:
         layer.append(k, v, q=q)
     torch.testing.assert_close(layers[0].frame, layers[1].frame, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU's back end")
+def test_numba_steps_of_several_callers_share_no_scratch():
+    def run(layer, q):
+        return torch.stack([layer.attend(q) for _ in range(100)])
+
+    layers, queries = [KVLayer("int8") for _ in range(3)], [tokens(1)[0] for _ in range(3)]
+    for layer in layers:
+        layer.append(*tokens(3000)[1:])
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(run, layers, queries))
+    for layer, q, outputs in zip(layers, queries, found, strict=True):
+        assert_close(outputs, twin_of(layer).attend(q).expand_as(outputs))
