@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .cache import Cache
     from .errors import CacheError
     from .formats import Format, Rotary
-    from .hf import Profile, calibrate, compress, disable, enable, for_model, generate
+    from .hf import Profile, calibrate, compress, disable, enable, for_model, generate, pack
     from .layer import KVLayer, convert
     from .layouts import Growable, Paged, Pool, Ring, Static
     from .loading import load
@@ -44,6 +44,7 @@ __all__ = [
     "generate",
     "load",
     "mla",
+    "pack",
     "update_cache",
     "video",
 ]
@@ -53,7 +54,7 @@ _HOMES = {
     "cache": ("Cache",),
     "errors": ("CacheError",),
     "formats": ("Format", "Rotary"),
-    "hf": ("Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"),
+    "hf": ("Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate", "pack"),
     "layer": ("KVLayer", "convert"),
     "layouts": ("Growable", "Paged", "Pool", "Ring", "Static"),
     "loading": ("load",),

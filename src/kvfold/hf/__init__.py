@@ -4,7 +4,8 @@ from .calibration import calibrate
 from .compression import compress
 from .generation import generate
 from .model import for_model
+from .packing import pack
 from .profile import Profile
 from .switch import disable, enable
 
-__all__ = ["Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate"]
+__all__ = ["Profile", "calibrate", "compress", "disable", "enable", "for_model", "generate", "pack"]

@@ -98,6 +98,19 @@ class ModelCache(TransformersCache):
         ids = self.input_ids
         return None if ids is None else self._columns.real(len(ids), ids.device, ids.shape[1]).long()
 
+    def read(self, layer_idx: int) -> tuple[Tensor, Tensor, Tensor]:
+        """What the model's layer `layer_idx` holds: decoded keys, values and positions, as `KVLayer.read` gives them.
+
+        ```python
+        keys, values, positions = cache.read(3)  # [batch, kv_heads, held, dim] twice, and [batch, kv_heads, held]
+        ```
+        """
+        self._columns.require_clear()
+        held = [index for index, layer in enumerate(self.layers) if isinstance(layer, ModelLayer)]
+        if type(layer_idx) is not int or layer_idx not in held:
+            raise CacheError(f"The layers with keys and values of their own are {held}, not {layer_idx!r}.")
+        return self.layers[layer_idx].layer.read()  # type: ignore[no-any-return]
+
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """Tokens seen, padding included. Where an int would be frozen into a graph, it is a tensor."""
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None

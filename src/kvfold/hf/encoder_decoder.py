@@ -54,6 +54,10 @@ class EncoderDecoderModelCache(EncoderDecoderCache):
     def core(self) -> Cache:
         return self.self_attention_cache.core  # type: ignore[no-any-return]
 
+    def read(self, layer_idx: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the decoder's self-attention."""
+        return self.self_attention_cache.read(layer_idx)  # type: ignore[no-any-return]
+
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return self.self_attention_cache.get_query_offset(layer_idx)  # type: ignore[no-any-return]
 
