@@ -1,4 +1,4 @@
-"""The host's side of replays and of the launch ahead, on any device: a replay here runs the model as if recorded."""
+"""The host's side of replays and of the launch ahead, on a CPU: a replay here runs the model as if recorded."""
 
 import functools
 from contextlib import nullcontext
@@ -10,6 +10,9 @@ import kvfold
 from kvfold import CacheError
 from kvfold.hf import graph
 from models import HYBRID, assert_same_run, prompt, run, tiny
+from oracle import DEVICE
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="test_graphs.py has the real replays")
 
 
 @pytest.fixture
@@ -117,3 +120,25 @@ def test_a_graph_does_not_outlive_an_attribute(launches):
         run(replaying(model), inputs, cache)
         recordings.append(cache._graphs[1])
     assert recordings[0] is recordings[1] is not recordings[2]
+
+
+def test_a_wrapped_model_keeps_its_graph(launches):
+    peft, inputs, recordings = pytest.importorskip("peft"), prompt(9), []
+    model = peft.get_peft_model(tiny(), peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    wanted, cache = run(model.generate, inputs), roomy(model)
+    for _ in range(2):
+        assert_same_run(run(replaying(model), inputs, cache), wanted)
+        recordings.append(cache._graphs[1])
+    assert recordings[0] is recordings[1]
+
+
+@pytest.mark.parametrize("kind", ["assistant", "lookup"])
+def test_drafts_replay(launches, kind):
+    model, assistant, inputs = tiny(), tiny(num_hidden_layers=1), prompt(90)
+    assistant.generation_config.update(
+        num_assistant_tokens=3, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0
+    )
+    options = {"assistant_model": assistant} if kind == "assistant" else {"prompt_lookup_num_tokens": 3}
+    wanted, cache = run(model.generate, inputs, new=30), kvfold.for_model(model, "exact", max_tokens=256)
+    assert_same_run(run(replaying(model), inputs, cache, new=30, **options), wanted, 2e-3)
+    assert cache.replays >= 10
