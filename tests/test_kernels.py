@@ -192,3 +192,10 @@ def test_numba_steps_of_several_callers_share_no_scratch():
         found = list(pool.map(run, layers, queries))
     for layer, q, outputs in zip(layers, queries, found, strict=True):
         assert_close(outputs, twin_of(layer).attend(q).expand_as(outputs))
+
+
+@pytest.mark.parametrize("dim", [1, 16])
+def test_a_step_takes_channels_that_lie_apart(kernels, dim):
+    layer = KVLayer("int8", backend=kernels)
+    for count in (80, 1, 2):
+        check_write(layer, *(torch.stack([x, -x], 4)[..., 0] for x in tokens(count, dim=dim)))

@@ -10,7 +10,7 @@ from ..state import EXACT, Attended, Bounds, Chunk, Sequences, Softmax, Storage
 from . import launching
 from .attend import Call
 from .launching import ATTEND, MERGE, STORE, launch, threads_for
-from .memory import address, describe_layer, tokens_like
+from .memory import describe_layer, tokens_like
 from .plans import plan_of, scratch
 from .records import record, record_layer
 
@@ -22,14 +22,16 @@ _CPU = torch.device("cpu")
 def step(
     storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds, write_kv: bool
 ) -> Attended:
-    q, k, v, _, ragged = chunk = _dense(chunk)
+    q, k, v, counts, ragged = chunk = chunk if chunk.counts is None else _dense(chunk)
     assert q is not None
     spec, layer = storage.spec, record_layer(storage, sequences, bounds.limit)
-    call, heads, floats, nanoseconds, shape, strides = plan_of(
+    is_dense, call, heads, floats, nanoseconds, shape, strides = plan_of(
         (q.dtype, q.shape, q.stride()), None if k is None else (k.dtype, k.shape, k.stride()),
         None if v is None else (v.dtype, v.shape, v.stride()), sequences.lengths.shape[0], spec.heads, spec.v.dim,
         None if ragged is None else ragged.most, softmax.scale, softmax.softcap,
     )  # fmt: skip
+    if not is_dense:
+        return step(storage, sequences, _dense(chunk), softmax, bounds, write_kv)
     threads = splits = threads_for(nanoseconds * min(bounds.longest, layer.fields.capacity))
     # Uneven heads give every thread a range of every head. Even ones are cut until the threads get about as many.
     if threads > 1 and sequences.even_heads:
@@ -39,7 +41,8 @@ def step(
     if ragged is not None:  # no job writes the columns that belong to no sequence
         out.zero_()
     sink_logits = None if softmax.sink_logits is None else softmax.sink_logits.float()
-    places = *_places(chunk), partials.data_ptr(), address(sink_logits), out.data_ptr(), address(lse)
+    starts = None if ragged is None else ragged.starts
+    places = _places(q, k, v, starts, counts, partials, sink_logits, out, lse)
     if threads == 1:
         launch(launching.step, heads, 1, layer.at, call.at, 1, places, ATTEND | MERGE | STORE * write_kv)
     else:
@@ -51,11 +54,12 @@ def step(
 
 def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
     layer, kv_heads = record_layer(storage, sequences, bounds.limit), storage.spec.heads
-    q, k, v, _, _ = chunk = _dense(chunk if layer.fields.measures else Chunk(None, *chunk[1:]))
+    q, k, v, counts, ragged = chunk = _dense(chunk if layer.fields.measures else Chunk(None, *chunk[1:]))
     assert k is not None and v is not None
     heads, group = len(sequences.lengths) * kv_heads, 0 if q is None else q.shape[1] // kv_heads
     queries, keys, values = (tokens_like(x.dtype, x.shape[3], 0, x.stride(), 0) for x in (k if q is None else q, k, v))
-    call, places = record(Call(queries, keys, values, 1, 0, chunk.tokens, group, heads)), (*_places(chunk), 0, 0, 0, 0)
+    call = record(Call(queries, keys, values, 1, 0, chunk.tokens, group, heads))
+    places = _places(q, k, v, None if ragged is None else ragged.starts, counts, None, None, None, None)
     launch(launching.step, heads, threads_for(2 * k.numel() * PACKING), layer.at, call.at, 0, places, STORE)
 
 
@@ -77,18 +81,11 @@ def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype
     return out.to(dtype)
 
 
-def _places(chunk: Chunk) -> tuple[int, int, int, int, int]:
-    q, k, v, counts, ragged = chunk
-    return address(q), address(k), address(v), 0 if ragged is None else address(ragged.starts), address(counts)
+def _places(*tensors: Tensor | None) -> tuple[int, ...]:
+    """In the order that `call_at` reads them."""
+    return tuple([0 if x is None else x.data_ptr() for x in tensors])
 
 
 def _dense(chunk: Chunk) -> Chunk:
-    q, k, v, counts, ragged = chunk
-    if (
-        counts is None
-        and (q is None or q.stride(3) == 1)
-        and (k is None or v is None or k.stride(3) == v.stride(3) == 1)
-    ):
-        return chunk
-    q, k, v = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    return Chunk(q, k, v, None if counts is None else counts.int().contiguous(), ragged)
+    q, k, v = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in chunk[:3])
+    return Chunk(q, k, v, None if chunk.counts is None else chunk.counts.int().contiguous(), chunk.ragged)

@@ -23,6 +23,7 @@ _own = threading.local()
 
 
 class Plan(NamedTuple):
+    is_dense: bool  # whether each last axis is; if not, the rest is of no use
     call: Record  # with no addresses and no splits
     heads: int
     floats: int  # of the partials, for each split
@@ -49,9 +50,9 @@ def plan_of(
     )  # fmt: skip
     # Tokens lie before heads, which is the order that the output projection wants.
     shape, strides = (outer, query_heads, columns, dim), (columns * query_heads * dim, dim, query_heads * dim, 1)
-    return Plan(
-        record(call), heads, heads * quads * quad_floats(width), heads * quads * 2 * width * ATTENDING, shape, strides
-    )
+    floats, nanoseconds = heads * quads * quad_floats(width), heads * quads * 2 * width * ATTENDING
+    is_dense = all(strides[3] == 1 or size[3] == 1 or 0 in size for _, size, strides in (q, k or q, v or q))
+    return Plan(is_dense, record(call), heads, floats, nanoseconds, shape, strides)
 
 
 def scratch(floats: int) -> Tensor:
