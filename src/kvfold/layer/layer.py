@@ -18,7 +18,7 @@ from ..ops.addresses import first_query
 from ..ops.gradients import tracked
 from ..ops.state import FEW, Chunk
 from ..policies import Policy, require_policy
-from . import buffers, checks, compiled, decoded, editing, housing, padding, writing
+from . import buffers, checks, compiled, decoded, editing, housing, padding, shortcut, writing
 from .changes import Mark, changing
 from .kind import LayerKind, LayerSpec
 from .store import Settings, Store
@@ -44,6 +44,7 @@ class KVLayer(nn.Module):
 
     kind = LayerKind()
     is_latent = False
+    _shortcut: shortcut.Shortcut | None = None
 
     def __init__(
         self,
@@ -292,6 +293,12 @@ class KVLayer(nn.Module):
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         """`forward` and `attend`. Without `write_kv`, tokens are seen but not stored, for layers that share them."""
+        form, last = None, self._shortcut
+        if write_kv and valid is None and sink_logits is None and self.evictor is None and self.token_axis == 2:
+            form = shortcut.form_of(q, k, v, scale, softcap, self._backend)
+            is_like_last = last is not None and form == last.form and not self._is_tracked
+            if last and is_like_last and (out := shortcut.take(last, self.store, Chunk(q, k, v))) is not None:
+                return out
         store, kind, q = self.store, self.kind, checks.heads_first("q", q, self.token_axis)
         if k is None and not write_kv:
             store.begin_call()
@@ -323,6 +330,8 @@ class KVLayer(nn.Module):
                         writing.remember(self, backend, sequences, chunk, bounds)
                     out = kind.attend(*call, True).out
                     writing.count(self, chunk, tokens, is_recording)
+                if form is not None and tokens == 1 and not is_recording:
+                    vars(self)["_shortcut"] = shortcut.after(store, form, softmax, cast(str, self.backend))
             else:
                 out = kind.attend(*call, False).out
                 if write_kv:
