@@ -45,6 +45,7 @@ class KVLayer(nn.Module):
     kind = LayerKind()
     is_latent = False
     _shortcut: shortcut.Shortcut | None = None
+    _may_shortcut = True  # until a step shows that this layer gets none
 
     def __init__(
         self,
@@ -293,8 +294,8 @@ class KVLayer(nn.Module):
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         """`forward` and `attend`. Without `write_kv`, tokens are seen but not stored, for layers that share them."""
-        form, last = None, self._shortcut
-        if write_kv and valid is None and sink_logits is None and self.evictor is None and self.token_axis == 2:
+        form, last, is_plain = None, self._shortcut, write_kv and valid is None and sink_logits is None
+        if is_plain and self._may_shortcut and self.evictor is None and self.token_axis == 2:
             form = shortcut.form_of(q, k, v, scale, softcap, self._backend)
             is_like_last = last is not None and form == last.form and not self._is_tracked
             if last and is_like_last and (out := shortcut.take(last, self.store, Chunk(q, k, v))) is not None:
@@ -331,7 +332,8 @@ class KVLayer(nn.Module):
                     out = kind.attend(*call, True).out
                     writing.count(self, chunk, tokens, is_recording)
                 if form is not None and tokens == 1 and not is_recording:
-                    vars(self)["_shortcut"] = shortcut.after(store, form, softmax, cast(str, self.backend))
+                    last = shortcut.after(store, form, softmax, cast(str, self.backend))
+                    vars(self).update(_shortcut=last, _may_shortcut=last is not None)
             else:
                 out = kind.attend(*call, False).out
                 if write_kv:
