@@ -35,8 +35,8 @@ class Parts(Protocol):
 def reserve(layer: Parts, spec: LayerSpec, chunk: Chunk, tokens: int, is_recording: bool) -> bool:
     """All that comes before a write, refusals first. Returns whether the write must end with an eviction."""
     store, evictor = layer.store, layer.evictor
-    has_room = spec is store.spec and store.longest + tokens <= store.capacity and not store.geometry.page
-    if has_room and evictor is None and not is_recording:  # as in most decode steps
+    is_plain = evictor is None and not is_recording and not store.geometry.page
+    if is_plain and spec is store.spec and store.longest + tokens <= store.capacity:
         return False
     query_heads = None if chunk.q is None else chunk.q.shape[1]
     if is_recording:
