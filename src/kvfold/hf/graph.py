@@ -1,7 +1,9 @@
 """Capture a model's decode step in a CUDA graph, and replay it. On a CPU, a compiled step stands in for the graph."""
 
+import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,12 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..errors import CacheError
 from ..ops.state import FEW
 from . import stock
 from .arguments import GENERATE_ONLY
 from .cache import ModelCache
 from .columns import changing_unless_refused
-from .identity import adapter_settings, foreign_hooks
+from .frozen import attributes_of, hooks_of
+from .identity import adapter_settings
 from .masks import PREFIX
 from .overrides import is_maskless_step
 from .program import CannotCompile, Program
@@ -25,7 +29,11 @@ from .tracing import Tracer
 from .waits import WaitWatch
 
 GRAPH, COMPILING = "a CUDA graph", "compiling it"
+DELEGATES = "its steps go to the model's own attention"
+MOST_WARM_UPS = 3  # in one call, for steps of one length
 MOST_PROGRAMS = 8  # of a model: one for each batch size and kind of step that it ran lately
+# PyTorch notes for the whole process that a tracer is on, and two at once leave that set. Threads also compile once.
+_tracing = threading.RLock()
 _told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 # None is for a step that could not be compiled.
 _programs: weakref.WeakKeyDictionary[nn.Module, list[tuple[object, Program | None]]] = weakref.WeakKeyDictionary()
@@ -51,7 +59,7 @@ def forget(model: nn.Module) -> None:
 class Recording:
     """Lives on the cache, and so must not refer to it: its memory would wait for the garbage collector."""
 
-    key: object  # the weights' addresses, the adapters, the hooks and the step's arguments
+    key: object  # the weights' addresses, the attributes, the adapters, the hooks and the step's arguments
     inputs: dict[str, Tensor]
     states: list[Tensor]  # of the recurrent layers
     valid: Tensor | None  # false makes a replay's token padding, which changes nothing
@@ -72,27 +80,30 @@ class Replayer:
         self.device: torch.device = next(model.parameters()).device
         self.is_cuda = self.device.type == "cuda"
         self.weights: list[Tensor] = []
+        self.attributes: list[object] = []
         self.settings: list[object] = []
-        self.is_off = self.has_begun = False
+        self.is_off = self.has_begun = self.has_tried_mask = False
+        self.warm_ups: Counter[int] = Counter()  # by the tokens of a step
         self.replayed: Recording | None = None  # by the last step
 
     def _inspect(self) -> None:
         """Walking the model takes milliseconds, which the first token need not wait for."""
         model, cache, parameters = self.model, self.cache, list(self.model.parameters())
-        self.weights, hooks = [*parameters, *model.buffers()], foreign_hooks(model)
-        self.settings = [[x.data_ptr() for x in self.weights], adapter_settings(model), hooks]
+        self.weights, hooks = [*parameters, *model.buffers()], hooks_of(model)
+        self.attributes = attributes_of(model)
+        self.settings = [[x.data_ptr() for x in self.weights], self.attributes, adapter_settings(model), hooks]
         if len({x.device for x in parameters}) > 1 or (getattr(model, "_tp_size", None) or 1) > 1:
-            self._give_up("it spans several devices")
+            self.give_up("it spans several devices")
         elif any(layer.record_past for layer in cache._stock):
-            self._give_up("its recurrent layers keep their past for drafts")
+            self.give_up("its recurrent layers keep their past for drafts")
         elif not cache._config._attn_implementation.startswith(PREFIX):
-            self._give_up("it does its own attention")
+            self.give_up("it does its own attention")
         elif model.training:
-            self._give_up("it is in training mode")
+            self.give_up("it is in training mode")
         elif hooks and (self.heeds_hooks or self.compiles):
-            self._give_up("it has forward hooks")
+            self.give_up("it has forward hooks")
         elif self.compiles:  # a program outlives the cache, and so must notice more
-            self.settings += [[type(x) for x in model.modules()], [(x.shape, x.dtype) for x in self.weights]]
+            self.settings.append([(x.shape, x.dtype) for x in self.weights])
 
     def is_decode_step(self, inputs: dict[str, Any]) -> bool:
         """After the prompt, `generate()` adds only real tokens, so a step needs no mask. Drafts make it longer."""
@@ -108,17 +119,22 @@ class Replayer:
 
     def step(self, inputs: dict[str, Any]) -> Any:
         if inputs.get("position_ids") is None and self.cache._columns.mask is not None:
-            self._give_up("it takes its positions from the padding mask")
+            self.give_up("it takes its positions from the padding mask")
             return self.model.forward(**inputs)
         maskless, tensors, key = self.read(inputs)
         if key is None:
-            self._give_up("its steps take arguments that are not tensors")
+            self.give_up("its steps take arguments that are not tensors")
             return self.model.forward(**inputs)
         tokens = tensors["input_ids"].shape[1]
         with torch.cuda.device(self.device) if self.is_cuda else nullcontext():
             recording = self.cache._graphs.get(tokens)
             if recording is None or recording.key != key:
-                return self._warm_up(key, maskless, tensors)
+                self.warm_ups[tokens] += 1
+                if self.warm_ups[tokens] > MOST_WARM_UPS:
+                    self.give_up("its arguments change shape from step to step")
+                    return self.model.forward(**inputs)
+                return self._warm_up_or_mask(key, inputs, maskless, tensors)
+            recording.key = key  # the same objects compare at once, where equal ones take as long as a short step
             for name, x in tensors.items():
                 recording.inputs[name].copy_(x)
             stock.keep_in(self.cache._stock, recording.states)
@@ -131,6 +147,8 @@ class Replayer:
                 if recording.epochs != epochs:
                     self._capture(recording, maskless)
                     recording.epochs = epochs
+                if recording.valid is not None:  # an interrupt may have left it false
+                    recording.valid.fill_(True)
                 self.launch(recording)
                 self.join()
         return self.output_of(recording)
@@ -138,6 +156,10 @@ class Replayer:
     def read(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor], object]:
         """A step's arguments, the tensors among them, and the key of its recording if it can have one."""
         maskless = {name: x for name, x in inputs.items() if name not in ("attention_mask", *GENERATE_ONLY)}
+        # Qwen-VL and its kin pass the whole text's token types, which serve only to work out these positions.
+        types, positions = inputs.get("mm_token_type_ids"), inputs.get("position_ids")
+        if types is not None and positions is not None and positions.ndim == 3:
+            maskless["mm_token_type_ids"] = types[:, -positions.shape[2] :]
         tensors = {name: x for name, x in maskless.items() if isinstance(x, Tensor)}
         options = {name: x for name, x in maskless.items() if not isinstance(x, Tensor) and x is not self.cache}
         if not all(isinstance(x, bool | int | float | str | None) for x in options.values()):
@@ -164,6 +186,27 @@ class Replayer:
         outputs = tree_map_only(Tensor, Tensor.clone, recording.outputs)
         return recording.output_type(**outputs, **{recording.cache_field: self.cache})
 
+    def _warm_up_or_mask(
+        self, key: object, inputs: dict[str, Any], maskless: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> Any:
+        """A warm-up has no mask. The model's own attention needs it, and some models make up a wrong one."""
+        columns = self.cache._columns
+        length, delegated = columns.padded_length, columns.delegated
+        if columns.mask is not None and delegated and not self.has_tried_mask:  # often only the prompt is delegated
+            self.has_tried_mask, output = True, self.model.forward(**inputs)
+            if columns.delegated != delegated:
+                self.give_up(DELEGATES)
+            return output
+        try:
+            with _tracing if self.compiles else nullcontext():
+                return self._warm_up(key, maskless, tensors)
+        except CacheError:
+            if columns.padded_length != length or columns.mark.depth or self.cache._stock:
+                raise
+        output = self.model.forward(**inputs)  # any other refusal comes again
+        self.give_up("its steps need the padding mask")
+        return output
+
     def _warm_up(self, key: object, inputs: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
         """A real step that compiles the kernels, and shows what a capture could not survive."""
         cache, columns, (batch, tokens) = self.cache, self.cache._columns, tensors["input_ids"].shape
@@ -184,11 +227,13 @@ class Replayer:
             with tracer.watching() if tracer else nullcontext():
                 output = self._run_now(recording, inputs)
         if columns.delegated != delegated:
-            self._give_up("its steps go to the model's own attention")
+            self.give_up(DELEGATES)
         elif watch.has_waited:
-            self._give_up("its forward pass reads values from the GPU")
+            self.give_up("its forward pass reads values from the GPU")
         elif not stock.are_in(cache._stock, recording.states):
-            self._give_up("it replaces its recurrent state at each step")
+            self.give_up("it replaces its recurrent state at each step")
+        elif attributes_of(self.model) != self.attributes:
+            self.give_up("its forward pass changes the model's own attributes")
         else:
             if tracer is not None:
                 self._compile(recording, tracer, output)
@@ -198,11 +243,12 @@ class Replayer:
         return output
 
     def _compile(self, recording: Recording, tracer: Tracer, output: Any) -> None:
+        has_attributes = tracer.has_attributes  # not those that the output only passes on, such as `rope_deltas`
         try:
             recording.program = Program(tracer, output, recording.states, self.cache, self.device)
         except CannotCompile as reason:
             say_once(self.model, str(reason), COMPILING)
-        if recording.program is None or not tracer.has_attributes:
+        if recording.program is None or not has_attributes:
             _programs[self.model] = [(recording.key, recording.program), *_programs.get(self.model, ())][:MOST_PROGRAMS]
 
     def _run_now(self, recording: Recording, inputs: dict[str, Any]) -> Any:
@@ -260,7 +306,7 @@ class Replayer:
                 is_maskless_step.set(False)
                 columns.around = columns.replay_valid = None
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.is_off = True
         say_once(self.model, reason, *[GRAPH] * self.is_cuda, *[COMPILING] * self.compiles)
 
