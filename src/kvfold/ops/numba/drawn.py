@@ -5,7 +5,7 @@ from numba import types
 
 from ..sketch import LEVEL_BITS, LEVEL_ZERO
 from . import blocks
-from .attend import TILE, TILE_FLOATS, TILE_LOGITS, Call, _load_queries, _quad, _start_sums, accumulate, make_logits
+from .attend import TILE, TILE_FLOATS, TILE_LOGITS, Call, _load_queries, _quad, accumulate, make_logits
 from .codecs import apply_stats, decode_one
 from .estimates import capped
 from .memory import Layer, Vectors, packed_from
@@ -23,7 +23,6 @@ _attend_codes = operation(types.void(INT, INT, INT, _BLOCK, _BLOCK, INT))(blocks
 def attend_picks(layer: Layer, call: Call, job: int, picks: int, count: int) -> None:
     """Writes the job's partial, as `attend_job` would."""
     head = job % call.heads
-    _start_sums(call, job, 1)
     _load_queries(layer, call, job, 1, 0)
     if has_plain_codes(layer.k.packed) and has_plain_codes(layer.v.packed) and not call.softcap:
         _as_codes(layer, call, job, picks, count)
