@@ -70,7 +70,7 @@ def run(
         say_once(model, "another generate() has been put in place of its own", COMPILING)
     if is_decoder_only:
         replayer = Replayer(inner, cache, is_switched, compiles) if is_cuda or compiles else None
-        if replayer is not None and is_cuda and len(args) <= 2 and not any(map(kwargs.get, OTHER_LOOPS)):
+        if replayer is not None and replayer.is_cuda and len(args) <= 2 and not any(map(kwargs.get, OTHER_LOOPS)):
             ahead = Lookahead(replayer)
             methods["_get_stopping_criteria"] = ahead.stopping_criteria
         methods["forward"] = _forward(inner, cache, replayer, ahead, visit)
@@ -106,6 +106,8 @@ def _forward(
     def forward(*positional: Any, **inputs: Any) -> Any:
         # A logits processor may call the model too, with a cache of its own.
         if positional or not any(value is cache for value in inputs.values()):
+            if replayer is not None and not positional and cache_in(inputs) is cache:
+                replayer.give_up("it puts the cache inside one of its own")
             return model.forward(*positional, **inputs)
         if ahead is not None and (output := ahead.claim(inputs)) is not None:
             return output

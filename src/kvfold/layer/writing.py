@@ -34,7 +34,11 @@ class Parts(Protocol):
 
 def reserve(layer: Parts, spec: LayerSpec, chunk: Chunk, tokens: int, is_recording: bool) -> bool:
     """All that comes before a write, refusals first. Returns whether the write must end with an eviction."""
-    store, evictor, query_heads = layer.store, layer.evictor, None if chunk.q is None else chunk.q.shape[1]
+    store, evictor = layer.store, layer.evictor
+    is_plain = evictor is None and not is_recording and not store.geometry.page
+    if is_plain and spec is store.spec and store.longest + tokens <= store.capacity:
+        return False
+    query_heads = None if chunk.q is None else chunk.q.shape[1]
     if is_recording:
         _require_recordable(layer, spec, query_heads)
         return False
