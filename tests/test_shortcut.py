@@ -31,6 +31,18 @@ def test_steps_have_the_bits_of_the_long_way_through_growth_and_wrapping(layout)
     assert reserve.call_count == 200 if isinstance(layout, Paged) else reserve.call_count < 5
 
 
+def test_padded_steps_take_it_too():
+    layer, twin = (KVLayer("int4", Static(100)) for _ in range(2))
+    steps = [(*tokens(1, 3), torch.rand(3, 1, device=DEVICE) < 0.8) for _ in range(100)]
+    with mock.patch("kvfold.layer.shortcut.take", return_value=None):
+        wanted = [twin(*step) for step in steps]
+    with mock.patch.object(writing, "reserve", wraps=writing.reserve) as reserve:
+        assert all(torch.equal(layer(*step), x) for step, x in zip(steps, wanted, strict=True))
+    assert reserve.call_count == 1 and layer.lengths == sum(step[3][:, 0].int() for step in steps).tolist()
+    with pytest.raises(CacheError, match="valid must"):
+        layer(*steps[0][:3], steps[0][3][:2])
+
+
 def test_other_options_and_a_changed_layer_are_heeded():
     layer = stepped()
     for options in ({"scale": 0.01}, {"softcap": 0.5}, {}, {"sink_logits": torch.ones(4, device=DEVICE)}, {}):

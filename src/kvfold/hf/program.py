@@ -1,5 +1,6 @@
 """`compile=True`: a traced decode step as parts that `torch.compile` fuses, with attention calls between them."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -87,8 +88,21 @@ class Program:
         return tree_leaves([questions, outputs, copies])
 
 
-def fuse(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, options=GPU_OPTIONS if device.type == "cuda" else {})
+def fuse(module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:
+    if device.type == "cuda":
+        return torch.compile(module.forward, fullgraph=True, dynamic=False, options=GPU_OPTIONS)
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.mm.default:
+            node.target = _product
+    return torch.compile(fx.GraphModule({}, graph).forward, fullgraph=True, dynamic=False)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """For one fp32 row, a fused reduction reads the weights faster than a CPU's BLAS does."""
+    if x.shape[0] == 1 and x.dtype == torch.float32 and weight.stride(0) == 1:
+        return (x * weight.t()).sum(1)[None]
+    return torch.mm(x, weight)
 
 
 def _attended(attention: Attention, values: dict[int, Tensor], attend: Callable[..., Tensor]) -> Tensor:
@@ -131,8 +145,8 @@ def _part(run: list[Operation], wanted: set[int], shared: dict[str, tuple[Any, A
     outputs = sorted(made & wanted)
     graph.output(tuple(nodes[index] for index in outputs))
     if (code := graph.python_code("self").src) not in shared:
-        forward = fx.GraphModule({}, graph).forward
-        shared[code] = forward, fuse(forward, device)
+        module = fx.GraphModule({}, graph)
+        shared[code] = module.forward, fuse(module, device)
     return Part(inputs, outputs, *shared[code])
 
 

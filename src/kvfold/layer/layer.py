@@ -317,11 +317,11 @@ class KVLayer(nn.Module):
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         """`forward` and `attend`. Without `write_kv`, tokens are seen but not stored, for layers that share them."""
-        form, last, is_plain = None, self._shortcut, write_kv and valid is None and sink_logits is None
+        form, last, is_plain = None, self._shortcut, write_kv and sink_logits is None
         if is_plain and self._may_shortcut and self.evictor is None and self.token_axis == 2:
-            form = shortcut.form_of(q, k, v, scale, softcap, self._backend)
+            form = shortcut.form_of(q, k, v, valid, scale, softcap, self._backend)
             is_like_last = last is not None and form == last.form and not self._is_tracked
-            if last and is_like_last and (out := shortcut.take(last, self.store, Chunk(q, k, v))) is not None:
+            if last and is_like_last and (out := shortcut.take(last, self.store, q, k, v, valid)) is not None:
                 return out
         store, kind, q = self.store, self.kind, checks.heads_first("q", q, self.token_axis)
         if k is None and not write_kv:

@@ -28,13 +28,18 @@ class Shortcut(NamedTuple):
     backend: str
 
 
-def form_of(q: Any, k: Any, v: Any, scale: object, softcap: object, backend: str | None) -> Form | None:
+def form_of(q: Any, k: Any, v: Any, valid: Any, scale: object, softcap: object, backend: str | None) -> Form | None:
     """None where more than their form matters, as under autograd or a tracer."""
     if not type(q) is type(k) is type(v) is Tensor or ops.is_transformed():
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
-    return q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, backend, scale, softcap
+    if valid is not None and (type(valid) is not Tensor or valid.dtype != torch.bool):
+        return None
+    return (
+        q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
+        None if valid is None else (valid.shape, valid.device), backend, scale, softcap,
+    )  # fmt: skip
 
 
 def after(store: Store, form: Form, softmax: Softmax, backend: str) -> Shortcut | None:
@@ -45,7 +50,7 @@ def after(store: Store, form: Form, softmax: Softmax, backend: str) -> Shortcut 
     return Shortcut(form, store.settings, spec, softmax, backend) if is_plain and has_numbers else None
 
 
-def take(shortcut: Shortcut, store: Store, chunk: Chunk) -> Tensor | None:
+def take(shortcut: Shortcut, store: Store, q: Any, k: Any, v: Any, valid: Tensor | None) -> Tensor | None:
     """None, with nothing changed, if this step needs more: a first write, growth, a refusal, or a recording."""
     _, settings, spec, softmax, backend = shortcut
     store.begin_call()
@@ -53,8 +58,8 @@ def take(shortcut: Shortcut, store: Store, chunk: Chunk) -> Tensor | None:
     is_same = settings is store.settings and spec is store.spec
     if not is_same or bounds.longest >= bounds.limit or ops.is_recording(spec.device):
         return None
-    storage, sequences = store.view()
+    (storage, sequences), chunk = store.view(), Chunk(q, k, v, None if valid is None else valid[:, 0].contiguous())
     with ops.running_on(spec.device), changing(store.mark):
         out = ops.load(backend).step(storage, sequences, chunk, softmax, bounds, True).out
-        store.wrote(1, None)
+        store.wrote(1, chunk.counts)
     return out
