@@ -64,7 +64,15 @@ class LayerList(nn.Module, Generic[Layer]):
 
 
 class Cache(LayerList[KVLayer]):
-    """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were."""
+    """A list of `KVLayer`s with the same verbs. A refusal by any layer leaves all of them as they were.
+
+    ```python
+    cache = kvfold.Cache(kvfold.KVLayer("int4") for _ in range(4))
+    for layer in cache:
+        out = layer(q, k, v)  # [batch, heads, tokens, dim]
+    cache.crop(-3)
+    ```
+    """
 
     layer_type = KVLayer
 

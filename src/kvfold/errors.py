@@ -2,7 +2,15 @@
 
 
 class CacheError(ValueError):
-    """A refusal. The message names the value and the way out, and the cache is as it was."""
+    """A refusal. The message names the value and the way out, and the cache is as it was.
+
+    ```python
+    try:
+        kvfold.KVLayer("int4", kvfold.Static(capacity=100))(q, k, v)
+    except kvfold.CacheError as error:
+        print(error)  # The cache has a capacity of 100 tokens, and this write needs 300. ...
+    ```
+    """
 
 
 def require_int(name: str, value: object, least: int) -> None:

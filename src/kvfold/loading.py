@@ -28,11 +28,19 @@ def load(
 ) -> Any:
     """Open a saved cache, which then continues bit for bit.
 
+    ```python
+    cache = kvfold.for_model(model, "int4")
+    output = kvfold.generate(model, ids, past_key_values=cache, max_new_tokens=2)
+    cache.save("chat.safetensors", output)
+    cache = kvfold.load("chat.safetensors", model)
+    ```
+
     With the transformers `model` that it was made for, it comes back as `for_model` made it, on the model's
-    devices. Without one it is a `Cache`, or a `video.ChunkCache`, on `device`. A `format` or a `policy`, if given,
-    must be the file's, and may be a list by layer; a policy of your own class must be given.
-    Paged layers are saved as growable ones, and with
-    a `pool` every growable layer without a window is put into it. Their bits need pages of the same size.
+    devices. Without one it is a `Cache`, or a `video.ChunkCache`, on `device`.
+
+    A `format` or a `policy`, if given, must be the file's, and may be a list by layer. A policy of your own class must
+    be given. Paged layers are saved as growable ones. With a `pool`, every growable layer without a window is put into
+    it; to continue bit for bit, its pages must have the same size as before.
     """
     _require_arguments(policy, pool, device, backend)
     with files.reading(path) as saved:

@@ -14,6 +14,11 @@ from ..ops.reference import apply_rope
 class Rotary:
     """A model's RoPE. With it, statistics from a short prompt stay good for a long answer.
 
+    ```python
+    rotary = kvfold.Rotary(10000 ** -(torch.arange(0, 64, 2) / 64))  # [head size / 2]
+    layer = kvfold.KVLayer("int4", rotary=rotary)
+    ```
+
     `frequencies` is in radians a token, one for each pair of the leading channels (`inv_freq` in
     transformers). Channel i pairs with i + len(frequencies), or with its neighbour if `interleaved`.
     """

@@ -112,9 +112,7 @@ class ModelCache(TransformersCache):
     def read(self, layer_idx: int) -> tuple[Tensor, Tensor, Tensor]:
         """What the model's layer `layer_idx` holds: decoded keys, values and positions, as `KVLayer.read` gives them.
 
-        ```python
-        keys, values, positions = cache.read(3)  # [batch, kv_heads, held, dim] twice, and [batch, kv_heads, held]
-        ```
+        Keys and values are [batch, kv_heads, held, dim], and positions [batch, kv_heads, held].
         """
         self._columns.require_clear()
         held = [index for index, layer in enumerate(self.layers) if isinstance(layer, ModelLayer)]

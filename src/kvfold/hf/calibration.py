@@ -34,8 +34,10 @@ def calibrate(
 ) -> Profile:  # fmt: skip
     """Find which heads need many tokens and which need few. That belongs to the model, so once is enough.
 
-        profile = kvfold.calibrate(model)
-        cache = kvfold.for_model(model, "int4", kvfold.Auto(2048), profile=profile)
+    ```python
+    profile = kvfold.calibrate(model, ids)  # without ids, on built-in texts
+    cache = kvfold.for_model(model, "int4", kvfold.Auto(2048), profile=profile)
+    ```
 
     By default it reads about 6,000 tokens each of built-in prose and code, with `tokenizer` or else the one saved with
     the model. `input_ids` are texts of your own: [tokens], [texts, tokens] with no padding, or a list of any lengths.

@@ -26,9 +26,11 @@ def compress(
 ) -> None:  # fmt: skip
     """Keep the tokens that the model needs in order to repeat what the cache has read, and free the others. In place.
 
-        cache = kvfold.for_model(model, "int4")
-        model(document_ids, past_key_values=cache, logits_to_keep=1)
-        kvfold.compress(model, cache, keep=0.35)
+    ```python
+    cache = kvfold.for_model(model, "int4")
+    kvfold.generate(model, ids, past_key_values=cache, max_new_tokens=1)  # reads the document
+    kvfold.compress(model, cache, keep=0.35)
+    ```
 
     `keep` is the share of each row's tokens that stays, over all heads and layers: some heads keep nearly all, and most
     keep few. With `max_bytes`, such as `"500MB"`, it keeps as many as leave `cache.nbytes` within that. The first 4 and

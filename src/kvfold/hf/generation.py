@@ -25,6 +25,11 @@ _entered = threading.local()
 def generate(model: nn.Module, *args: Any, compile: bool = False, **kwargs: Any) -> Any:
     """`model.generate(...)`, with the same arguments and results, replaying decode steps from a CUDA graph.
 
+    ```python
+    cache = kvfold.for_model(model, "int4")
+    output = kvfold.generate(model, ids, past_key_values=cache, max_new_tokens=2)  # [batch, tokens + 2]
+    ```
+
     The cache keeps what it shares with the start of the prompt, and drops the rest. Without a cache from
     `for_model` this is plain `generate()`. A model that cannot be captured runs eagerly, with one warning.
 

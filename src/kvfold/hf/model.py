@@ -45,6 +45,12 @@ def for_model(
 ) -> ModelCache | EncoderDecoderModelCache:
     """A cache to pass as `past_key_values` to the model, its `generate`, or `kvfold.generate`.
 
+    ```python
+    cache = kvfold.for_model(model, "int4")
+    output = kvfold.generate(model, ids, past_key_values=cache, max_new_tokens=2)
+    print(cache.nbytes, cache.backend)
+    ```
+
     The default `format` is `"int8"`, or `"fp8"` for a model with latent attention.
 
     Each layer gets what the config asks for: a ring if it slides, and otherwise a growable layout.

@@ -23,8 +23,8 @@ def pack(
     """A packed copy of a `DynamicCache` that `model` has filled. The other arguments are those of `for_model`.
 
     ```python
-    stock = model(input_ids).past_key_values
-    cache = kvfold.pack(model, stock, "int4", input_ids=input_ids)
+    stock = model(ids).past_key_values
+    cache = kvfold.pack(model, stock, "int4", input_ids=ids)
     ```
 
     `input_ids` and `attention_mask` are [batch, tokens], and may go on past the cached tokens, as `generate()`'s output

@@ -21,6 +21,11 @@ _PARTS = ("shares", "key_means", "key_gains")
 class Profile:
     """`kvfold.calibrate` makes one, and `for_model(model, format, policy, profile=profile)` takes it.
 
+    ```python
+    kvfold.calibrate(model, ids).save("my.profile")
+    profile = kvfold.Profile.load("my.profile")
+    ```
+
     Each list has an fp32 tensor for each attention layer. `shares` are [kv_heads], with a mean of 1 over the layers
     that do not slide. `key_means` and `key_gains` are [kv_heads, head size], the statistics of docs/formats.md.
     """
@@ -47,6 +52,7 @@ class Profile:
 
     @classmethod
     def load(cls, path: files.File) -> Self:
+        """Open a file that `save` wrote. `for_model` refuses it for another model."""
         with files.reading(path) as saved:
             if (about := saved.description.get("profile")) is None:
                 raise CacheError("It is a saved cache, not a profile. Open it with kvfold.load.")

@@ -38,9 +38,12 @@ def enable(
 ) -> "Switch":
     """Make `model.generate` use a packed cache and CUDA graphs, whoever calls it. It takes `for_model`'s arguments.
 
-        switch = kvfold.enable(model, "int4", prefix_cache="2GB")
-        pipeline("text-generation", model=model, tokenizer=tokenizer)("Once upon")
-        switch.last.reused_tokens
+    ```python
+    switch = kvfold.enable(model, "int4", prefix_cache="2GB")
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=2)
+    assert switch.last.reused_tokens == 299  # all of the prompt but its last token
+    ```
 
     With `prefix_cache`, in bytes or as a size, each call starts from the longest prefix of its prompt that an earlier
     call computed. `compile` is as in `kvfold.generate`. A caller's own cache, or `use_cache=False`, is respected. It
@@ -66,7 +69,13 @@ def enable(
 
 
 def disable(model: nn.Module) -> None:
-    """Undo `enable` and `for_model`, and leave no trace on the model. A model that has neither stays as it is."""
+    """Undo `enable` and `for_model`, and leave no trace on the model. A model that has neither stays as it is.
+
+    ```python
+    kvfold.enable(model)
+    kvfold.disable(model)
+    ```
+    """
     if not isinstance(model, nn.Module):
         raise CacheError(f"disable takes the model that was given to enable or for_model, not {type(model).__name__}.")
     for module in model.modules():

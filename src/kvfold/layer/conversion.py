@@ -26,6 +26,12 @@ def convert(
 ) -> None:
     """Convert, in place, a `KVLayer`, a `Cache`, or every `KVLayer` inside a module: all of them or none.
 
+    ```python
+    layer = kvfold.KVLayer("int8")
+    layer.append(k, v)
+    kvfold.convert(layer, format="int4")
+    ```
+
     Contents, positions, policy, dtype and device stay. `windows` is a pattern that repeats over the layers: [0, 8]
     makes every second one a `Ring(8)`, and leaves the others their layout. A cache from `for_model` takes
     only a `format`, since its model decides the rest.

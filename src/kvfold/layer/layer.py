@@ -28,8 +28,10 @@ from .store import Settings, Store
 class KVLayer(nn.Module):
     """Attention over everything written so far, from a packed cache.
 
-        layer = KVLayer(format="int4", layout=Ring(window=4096, sinks=4))
-        out = layer(q, k, v)  # attend, then store
+    ```python
+    layer = kvfold.KVLayer(format="int4", layout=kvfold.Ring(window=4096, sinks=4))
+    out = layer(q, k, v)  # attend, then store
+    ```
 
     Tensors are [batch, heads, tokens, dim], or [batch, tokens, heads, dim] with `token_axis=1`; keys come
     after RoPE. Shapes, dtype and device are those of the first write. `valid` is [batch, tokens] and false

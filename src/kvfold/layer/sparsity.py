@@ -21,6 +21,10 @@ LEAST_BUDGET = 16
 class Sparse:
     """A decode step reads about `budget` of each KV head's packed tokens, beside the first and the newest.
 
+    ```python
+    cache = kvfold.for_model(model, "int4", sparse=kvfold.Sparse(budget=2048))
+    ```
+
     Every token is kept. Those that a sketch of the keys finds heavy are always read, and light ones are drawn to stand
     for the others. A sixteenth of the length is a good budget. Writes of more than one token read everything.
     """

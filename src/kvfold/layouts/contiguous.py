@@ -9,7 +9,12 @@ from .layout import Geometry, Layout
 
 @dataclass(frozen=True)
 class Static(Layout):
-    """`capacity` slots at fixed addresses. One token more is refused."""
+    """`capacity` slots at fixed addresses. One token more is refused.
+
+    ```python
+    layer = kvfold.KVLayer("int4", kvfold.Static(capacity=8192))
+    ```
+    """
 
     capacity: int
 
@@ -24,6 +29,10 @@ class Static(Layout):
 @dataclass(frozen=True)
 class Ring(Layout):
     """A query sees the newest `window` tokens, itself included, and the first `sinks`.
+
+    ```python
+    layer = kvfold.KVLayer("int4", kvfold.Ring(window=128, sinks=4))
+    ```
 
     There are sinks + window + slack slots, at fixed addresses. `slack` is how far a full ring can be cropped.
     """
@@ -45,6 +54,10 @@ class Ring(Layout):
 @dataclass(frozen=True)
 class Growable(Layout):
     """Grows as tokens come. With a `window` it stops at that many slots, and slides.
+
+    ```python
+    layer = kvfold.KVLayer("int4", kvfold.Growable())  # the default layout
+    ```
 
     It doubles while small, then adds at most an eighth, since doubling could waste half of what packing
     saved. With `doubling` it always doubles.

@@ -14,6 +14,13 @@ PAGE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 class Pool:
     """`pages` pages, each for `page_size` tokens of one row of one layer.
 
+    ```python
+    pool = kvfold.Pool(pages=16, page_size=64)
+    layer = kvfold.KVLayer("int4", kvfold.Paged(pool))
+    layer.append(k, v)
+    assert pool.free == 11  # 300 tokens take 5 pages
+    ```
+
     The first write allocates all of them, and fixes their format, heads, dtype and device.
     """
 
@@ -53,7 +60,14 @@ class Pool:
 
 @dataclass(frozen=True)
 class Paged(Layout):
-    """Rows take pages from `pool` as they grow. Forks and beams share them, and copy one only to write to it."""
+    """Rows take pages from `pool` as they grow. Forks and beams share them, and copy one only to write to it.
+
+    ```python
+    layer = kvfold.KVLayer("int4", kvfold.Paged(kvfold.Pool(pages=16)))
+    layer.append(k, v)
+    fork = layer.fork()  # which takes no page
+    ```
+    """
 
     pool: Pool
 

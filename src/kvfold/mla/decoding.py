@@ -16,6 +16,13 @@ def decode(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Attention of q [batch, tokens, heads, 576] over the first `lengths[b]` tokens of each row.
 
+    ```python
+    pool = torch.zeros(2, 64, 1, 656, dtype=torch.uint8)
+    kvfold.mla.store(pool, latents, torch.arange(100))
+    query = torch.randn(1, 1, 16, 576, dtype=torch.bfloat16)
+    out, lse = kvfold.mla.decode(query, pool, torch.tensor([[0, 1]]), torch.tensor([100]), scale=192**-0.5)
+    ```
+
     `cache` is [pages, 64, 1, 576] in q's dtype, or records. Token j of row b is in page `block_table[b, j // 64]`.
     With `causal`, the queries are the row's newest tokens. `scale` defaults to width ** -0.5, which is not what
     DeepSeek's models use.
@@ -49,6 +56,13 @@ def decode_sparse(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Attention of q [batch, tokens, heads, 576] over the slots in `indices` [batch, tokens, topk].
+
+    ```python
+    pool = torch.zeros(2, 64, 1, 656, dtype=torch.uint8)
+    kvfold.mla.store(pool, latents, torch.arange(100))
+    query = torch.randn(1, 1, 16, 576, dtype=torch.bfloat16)
+    out, lse = kvfold.mla.decode_sparse(query, pool, torch.tensor([[[3, 70, -1]]]), scale=192**-0.5)
+    ```
 
     A slot outside the pool, such as -1, is skipped, and a repeated one counts twice. `lengths` [batch] keeps only
     the leftmost indices. `sink_logits` [heads] shrink the output and leave the log-sum-exp alone. The `extra_`

@@ -11,6 +11,10 @@ from .record import V3, V4
 def quantize(x: Tensor, power_of_two: bool = False, *, backend: str | None = None) -> Tensor:
     """Pack bf16 [..., 576] into uint8 [..., 656]: 512 fp8 codes, 4 fp32 scales and 64 bf16 rope values.
 
+    ```python
+    records = kvfold.mla.quantize(latents)  # [100, 656]
+    ```
+
     With `power_of_two`, scales are rounded up to powers of two, and [pages, page_size, 1, 512] is accepted too. It
     gives DeepSeek-V4's [pages, page_size, 1, 584].
     """
@@ -28,6 +32,10 @@ def quantize_separate(
 ) -> tuple[Tensor, Tensor]:
     """Pack bf16 [tokens, 512] and [tokens, 64] into uint8 [tokens, 1, 528] and [tokens, 1, 128].
 
+    ```python
+    packed, rope = kvfold.mla.quantize_separate(latents[:, :512], latents[:, 512:])
+    ```
+
     Joined, the two are the records. The inputs may have a middle axis of 1.
     """
     require_backend(backend)
@@ -43,6 +51,11 @@ def quantize_separate(
 
 def store(records: Tensor, x: Tensor, slots: Tensor, power_of_two: bool = False, *, backend: str | None = None) -> None:
     """Pack bf16 `x` [tokens, 576] into the pool `records`, in place: token i goes to `slots[i]`.
+
+    ```python
+    pool = torch.zeros(2, 64, 1, 656, dtype=torch.uint8)
+    kvfold.mla.store(pool, latents, torch.arange(100))
+    ```
 
     Slots count across pages. One outside the pool, such as -1, writes nothing; the others must be distinct. `slots`
     may have any shape, which `x` then shares, and `x` may have a head axis of 1.
@@ -62,6 +75,10 @@ def store(records: Tensor, x: Tensor, slots: Tensor, power_of_two: bool = False,
 
 def dequantize(records: Tensor, slots: Tensor | None = None, *, backend: str | None = None) -> Tensor:
     """Read [..., 656] as bf16 [..., 576], or [pages, page_size, 1, 584] as [pages, page_size, 1, 512].
+
+    ```python
+    rounded = kvfold.mla.dequantize(kvfold.mla.quantize(latents))  # [100, 576]
+    ```
 
     With `slots` [tokens], only those are read, as [tokens, 1, width]; without the 1 if the pool has no head axis.
     Slots may repeat, and one outside the pool, such as -1, gives zeros.

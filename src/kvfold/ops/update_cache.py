@@ -10,6 +10,11 @@ from . import is_recording
 def update_cache(cache: Tensor, value: Tensor, where: int | Tensor) -> None:
     """Write `value` [batch, tokens, heads, dim] into `cache` [batch, slots, heads, dim], in place.
 
+    ```python
+    slots = torch.zeros(1, 512, 2, 64)
+    kvfold.update_cache(slots, k.transpose(1, 2), 0)
+    ```
+
     `where` is the first slot, or int64 [batch, tokens] slots. The operators are `kvfold::update_cache` and
     `kvfold::update_cache_with_indices`.
     """

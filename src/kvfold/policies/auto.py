@@ -21,8 +21,13 @@ EVEN, PROFILED = (0.75, 1), (0.4, 3)
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Policy):
-    """Scores the attention that a token is forecast to get; and, in heads that look far back, how unusual its key is.
+    """The eviction policy to start with. With a profile, `budget` is the mean over the heads.
 
+    ```python
+    cache = kvfold.for_model(model, "int4", kvfold.Auto(budget=128), profile=kvfold.calibrate(model, ids))
+    ```
+
+    It scores the attention that a token is forecast to get; and, in heads that look far back, how unusual its key is.
     A larger `rarity` favours recalling a stray fact over predicting the text.
 
     It keeps its own state small: by default `interval` is a sixteenth of the budget, from 16 to 128.

@@ -7,7 +7,13 @@ from .tokens import Tokens
 
 
 class KeyDiff(Policy):
-    """Scores minus the cosine between a key and the mean unit key. It needs no queries."""
+    """Scores minus the cosine between a key and the mean unit key. It needs no queries.
+
+    ```python
+    layer = kvfold.KVLayer("int4", policy=kvfold.KeyDiff(budget=128))
+    layer.append(k, v)  # each head keeps 128 tokens
+    ```
+    """
 
     def score(self, tokens: Tokens) -> Tensor:
         # The alignments add up to the squared length of the summed unit keys.

@@ -18,6 +18,16 @@ MOST_SPARE = 128
 class Policy(ABC):
     """Keeps `budget` tokens for each row and KV head: the first `sinks`, the newest `recent`, and the best others.
 
+    ```python
+    class LargeValues(kvfold.Policy):
+        def score(self, tokens):
+            return tokens.values.float().norm(dim=-1)  # [batch, kv_heads, tokens]
+
+
+    layer = kvfold.KVLayer("int4", policy=LargeValues(budget=128))
+    layer(q, k, v)
+    ```
+
     A write of several tokens evicts at its end. Decoding evicts every `interval` steps, so it needs as many spare
     slots. To make a policy, subclass this and define `score`.
     """

@@ -14,6 +14,11 @@ from .tokens import Tokens
 class SnapKV(Observing):
     """Scores the attention from the last `window` queries (by default 64, or `recent` if that is fewer).
 
+    ```python
+    layer = kvfold.KVLayer("int4", policy=kvfold.SnapKV(budget=128, window=32))
+    layer(q, k, v)  # each head keeps 128 tokens
+    ```
+
     It is averaged over them, over a KV head's query heads, and over `pool` neighbouring tokens.
     """
 

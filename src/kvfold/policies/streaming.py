@@ -13,6 +13,10 @@ from .tokens import Tokens
 class Streaming(Policy):
     """The sinks, and the newest tokens that fit the budget.
 
+    ```python
+    cache = kvfold.for_model(model, "int4", kvfold.Streaming(budget=512, renumber=True))
+    ```
+
     With `renumber`, the sinks' keys are turned forward to sit just before the others, so that a model with RoPE
     can run past its trained context.
     """

@@ -10,7 +10,15 @@ from .saving import snapshot
 
 
 class ChunkCache(LayerList[ChunkLayer]):
-    """A list of `ChunkLayer`s. A refusal by any layer leaves all of them as they were."""
+    """A list of `ChunkLayer`s. A refusal by any layer leaves all of them as they were.
+
+    ```python
+    cache = kvfold.video.ChunkCache(kvfold.video.ChunkLayer(300, max_chunks=4) for _ in range(2))
+    for layer in cache:
+        out = layer(q, k, v, chunk=0)
+    cache.finish(0)
+    ```
+    """
 
     layer_type = ChunkLayer
 

@@ -22,9 +22,11 @@ _COMPRESS = Compress()
 class ChunkLayer(ChunkStorage):
     """Block-causal attention over at most `max_chunks` chunks' worth of tokens, however long the video.
 
-        video = ChunkLayer(chunk_tokens=4680, max_chunks=7, format="int4")
-        out = video(q, k, v, chunk=3)  # at each denoising step
-        video.finish(3)
+    ```python
+    video = kvfold.video.ChunkLayer(chunk_tokens=300, max_chunks=4, format="int4")
+    out = video(q, k, v, chunk=0)  # at each denoising step
+    video.finish(0)
+    ```
 
     Tensors are [batch, heads, chunk_tokens, dim], or have tokens before heads with `token_axis=1`; keys come after
     RoPE. Up to `max_active` chunks are active at once, and exact. Clean ones are kept in `format`, and the `policy`

@@ -24,6 +24,10 @@ _AGE_WEIGHTS: dict[str, Callable[[Tensor], Tensor]] = {
 class Compress:
     """FlowCache's compression: each head keeps the clean tokens that get attention and do not repeat others.
 
+    ```python
+    video = kvfold.video.ChunkLayer(300, max_chunks=4, policy=kvfold.video.Compress(queries=100))
+    ```
+
     The score is `mix` * importance - (1 - `mix`) * redundancy. Importance is a maximum over `pool` neighbours, and
     comes from the chunk that needs the room: `queries` is `"all"`, its last `"frame"`, or a number of last tokens.
     `by` ranks each `"token"`, `"frame"` or `"chunk"`. `age` favours newer tokens: `"cubic"`, `"saturating"` or
@@ -90,6 +94,10 @@ class Ranking(Policy):
 @dataclass(frozen=True)
 class Roll:
     """Self-Forcing's window: the first `sink_frames` frames stay, and the oldest after them make room.
+
+    ```python
+    video = kvfold.video.ChunkLayer(300, max_chunks=4, policy=kvfold.video.Roll(frame_tokens=100, sink_frames=1))
+    ```
 
     Unlike Self-Forcing, it overwrites them in a ring, so the window is never moved.
     """
