@@ -1,5 +1,7 @@
 """`offload=True` changes where the codes lie, and no result."""
 
+import pickle
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,6 +14,9 @@ from kvfold.layer import pinned
 from kvfold.ops.sketch import Draw
 from models import assert_same_run, prompt, run, tiny
 from oracle import DEVICE, FORMATS, assert_close, assert_unchanged, check_write, needs_gpu, snapshot, tokens
+
+# Numba's kernels pass the buffer by, and so would not see a stale line.
+BUFFERING = "reference" if DEVICE == "cpu" else None
 
 
 @pytest.fixture
@@ -29,7 +34,10 @@ def test_any_mix_of_verbs_gives_what_a_layer_on_the_device_does(format, layout, 
     with pytest.MonkeyPatch.context() as patch:
         pin_nothing(patch)
         torch.manual_seed(0)
-        layers, batch = [KVLayer(format, layout, sparse=Sparse(16), offload=x) for x in (False, True)], 2
+        layers, batch = (
+            [KVLayer(format, layout, sparse=Sparse(16), offload=x, backend=BUFFERING) for x in (False, True)],
+            2,
+        )
         for action in ["write", *actions]:
             rows = {"reorder": [batch - 1, *range(batch - 1)], "repeat": [1, 0, 0]}.get(action)
             new = tokens(150 if action == "write" else 3, batch)
@@ -113,6 +121,29 @@ def test_too_little_host_memory_is_refused_before_any_layer_changes(host, monkey
     assert cache.get_seq_length() == 400
     with pytest.raises(CacheError, match="keeps every token"):
         kvfold.compress(model, cache, 0.5)
+
+
+@pytest.mark.parametrize("verb", ["reorder", "join"])
+def test_rows_that_the_host_cannot_hold_are_refused_before_any_layer_changes(host, monkeypatch, verb):
+    model = tiny()
+    with torch.no_grad():
+        model(**prompt(200), past_key_values=(whole := kvfold.for_model(model, sparse=Sparse(16), offload=True)))
+    size = whole.core[0].store.host_nbytes
+    for cache, spare in ((whole, 2.5), (whole.core, 2.5), (whole.core[0], 1.5)):
+        other = cache.fork()
+        with monkeypatch.context() as patch, pytest.raises(CacheError, match="pinned memory"):
+            patch.setattr(pinned, "spare_bytes", lambda spare=spare: spare * size)
+            cache.reorder([0, 0]) if verb == "reorder" else cache.join(other)
+        assert [layer.lengths for layer in whole.core] == [[200]] * 2
+
+
+def test_a_conversion_pins_once_and_a_pickle_is_refused(host, monkeypatch):
+    layer, shapes, empty = filled(200, offload=True), [], pinned.empty
+    monkeypatch.setattr(pinned, "empty", lambda shape, device: shapes.append(shape) or empty(shape, device))
+    kvfold.convert(layer, "int8")
+    assert len(shapes) == 1
+    with pytest.raises(CacheError, match="save"):
+        pickle.dumps(layer)
 
 
 def test_bad_settings_are_refused():

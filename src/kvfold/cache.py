@@ -19,7 +19,9 @@ from .layer import (
     plan_prepare,
     plan_reorder,
     require_host,
+    require_join,
     require_pages,
+    require_reorder,
     saving,
 )
 from .layouts import Pool
@@ -114,13 +116,16 @@ class Cache(LayerList[KVLayer]):
         """Row i becomes a copy of old row `rows[i]`."""
         if batches := [layer.store.spec.batch for layer in self if layer.store.spec is not None]:
             indices = checks.row_indices(rows, min(batches))
+            require_reorder((layer.store for layer in self), len(indices))
             self._commit([plan_reorder(layer, indices) for layer in self])
 
     def join(self, other: Self) -> None:
         """Add copies of `other`'s rows after these, in every layer or in none."""
         if not isinstance(other, Cache) or len(other) != len(self):
             raise CacheError(f"join takes another Cache of {len(self)} layers.")
-        self._commit([plan_join(ours, theirs) for ours, theirs in zip(self, other, strict=True)])
+        commits = [plan_join(ours, theirs) for ours, theirs in zip(self, other, strict=True)]
+        require_join((ours.store, theirs.store) for ours, theirs in zip(self, other, strict=True))
+        self._commit(commits)
 
     def save(self, path: files.File) -> None:
         """Write the cache to a file, atomically. `kvfold.load(path)` opens it."""

@@ -13,7 +13,18 @@ from ..cache import Cache
 from ..errors import CacheError
 from ..formats import Format
 from ..io import files
-from ..layer import Sparse, changing, checks, compiled, editing, plan_crop, plan_join, plan_reorder
+from ..layer import (
+    Sparse,
+    changing,
+    checks,
+    compiled,
+    editing,
+    plan_crop,
+    plan_join,
+    plan_reorder,
+    require_join,
+    require_reorder,
+)
 from ..policies import Policy
 from . import identity, stock
 from .columns import Columns, changing_unless_refused
@@ -207,6 +218,7 @@ class ModelCache(TransformersCache):
         columns.require_rows(len(indices))
         on_host = indices.cpu()
         commits = [plan_reorder(layer, on_host) for layer in self.core]
+        require_reorder((layer.store for layer in self.core), len(indices))
         with self._changing():
             for commit in commits:
                 commit()
@@ -236,6 +248,7 @@ class ModelCache(TransformersCache):
         if batch and (cause := identity.difference(self._origin.sample, other._origin.sample)):
             raise CacheError(f"join takes a cache that the same model wrote, but {cause}.")
         commits = [plan_join(*pair) for pair in zip(self.core, other.core, strict=True)]
+        require_join((x.store, y.store) for x, y in zip(self.core, other.core, strict=True))
         with self._changing():
             for commit in commits:
                 commit()

@@ -5,7 +5,7 @@ from .conversion import convert
 from .editing import Commit, plan_crop, plan_join, plan_reorder
 from .kind import LayerKind, LayerSpec
 from .layer import KVLayer, read_at, require_fit
-from .offloaded import require_host
+from .offloaded import require_host, require_join, require_reorder
 from .sparsity import Sparse
 from .writing import is_ready, plan_prepare, require_pages
 
@@ -26,5 +26,7 @@ __all__ = [
     "read_at",
     "require_fit",
     "require_host",
+    "require_join",
     "require_pages",
+    "require_reorder",
 ]

@@ -16,6 +16,7 @@ from ..ops.reference.store import keep_residual
 from . import buffers, checks, decoded, housing, writing
 from .buffers import QUANTIZED_END
 from .changes import changing
+from .offloaded import require_join, require_reorder
 from .writing import Parts
 
 # Makes a change that has been checked. Call it within `changing(layer.mark)`.
@@ -93,6 +94,7 @@ def _decode_first(layer: Parts, counts: Tensor, rows: list[int]) -> tuple[Tensor
 def plan_reorder(layer: Parts, rows: Tensor) -> Commit:
     """`rows` come from `checks.row_indices`."""
     layer.mark.require_clear()
+    require_reorder([layer.store], len(rows))
     return _nothing if layer.store.spec is None else lambda: layer.store.pick_rows(rows)
 
 
@@ -118,6 +120,7 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
     heads = {x.store.tensors["queries"].shape[1] for x in sides if "queries" in x.store.tensors}
     if len(heads) > 1:
         raise CacheError(f"Rows can join only with the same number of query heads, not {sorted(heads)}.")
+    require_join([(layer.store, other.store)])
 
     def commit() -> None:
         if housing.shares_pages(layer):
@@ -147,6 +150,7 @@ def move(layer: Parts, like: Tensor) -> None:
         raise CacheError("An offloaded layer stays with its GPU. To move it, save it and load it there.")
     if housing.shares_pages(layer):
         housing.adopt(layer, store := housing.unshared(layer), None)
+    store.forget_sketch()  # exact keys are rounded anew
     source = store.copy(max(store.longest, 1), with_evictor=True) if store.geometry.page else store
     with torch.inference_mode(False):
         moved = {
@@ -156,4 +160,3 @@ def move(layer: Parts, like: Tensor) -> None:
     source.install(spec._replace(dtype=like.dtype, device=like.device), moved)
     if source is not store:
         housing.adopt(layer, housing.paged_from(source, store.settings, layer.evictor), layer.evictor)
-    layer.store.forget_sketch()  # exact keys are rounded anew

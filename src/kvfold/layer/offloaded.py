@@ -8,12 +8,14 @@ The layer's usual tensors are views of the records, so its verbs work as they ar
 with a block table, so they get one in which the pages simply follow each other.
 """
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from ..errors import CacheError
 from ..eviction.evictor import Description
 from ..eviction.moving import View
 from ..ops import pages
@@ -32,6 +34,16 @@ BUFFER_BUDGETS = 4
 
 class OffloadedStore(ContiguousStore):
     records: Tensor | None = None  # uint8 [batch, heads, slots, record bytes], in whole pages
+    views: Mapping[str, Tensor] = {}  # the codes among the tensors, as they were last installed
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        """The views would come back apart from their records, which would not be pinned either."""
+        raise CacheError("An offloaded cache cannot be pickled. Use its save(), and kvfold.load.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +75,7 @@ class OffloadedStore(ContiguousStore):
     def install(self, spec: LayerSpec | None, tensors: dict[str, Tensor]) -> None:
         """Codes that are not views of the records move into new ones."""
         records = None if spec is None else self.records
-        if spec is not None and any(x is not self.tensors.get(name) for name, x in _slotted(tensors).items()):
+        if spec is not None and any(x is not self.views.get(name) for name, x in _slotted(tensors).items()):
             records, tensors = self._moved(spec, tensors, self._count_slots(tensors))
         self._install(spec, tensors, records)
 
@@ -101,7 +113,7 @@ class OffloadedStore(ContiguousStore):
             tensors = sparsity.completed(tensors, self._describe_buffer(spec), spec)
         tensors = self._with_sketch(spec, tensors)
         with changing(self.mark):
-            self.records = records
+            self.records, self.views = records, _slotted(tensors)
             super().install(spec, tensors)
             if is_empty:
                 self.shortest = self.longest = 0
@@ -116,7 +128,7 @@ class OffloadedStore(ContiguousStore):
         with torch.inference_mode(False):
             views = dict(buffers.heads_first(pages.record_views(records[:, :, :slots], fields), spec.kv))
         given = _slotted(tensors)
-        if given and self.records is not None and all(x is self.tensors.get(name) for name, x in given.items()):
+        if given and self.records is not None and all(x is self.views.get(name) for name, x in given.items()):
             # Whole records in wide words, or the bus would carry them a few bytes at a time.
             records[:, :, : self.records.shape[2]].view(torch.complex128).copy_(self.records.view(torch.complex128))
         else:
@@ -147,8 +159,32 @@ class OffloadedStore(ContiguousStore):
 def require_host(stores: Iterable[Store], tokens: int) -> None:
     """Refuse a write for which the host could not grow all of these stores, one after another."""
     growing = [x for x in stores if isinstance(x, OffloadedStore) and x.longest + tokens > x.capacity]
-    if added := sum(x.growth(x.longest + tokens) for x in growing):
-        pinned.require_free(added + max(x.host_nbytes for x in growing))
+    if any(added := [x.growth(x.longest + tokens) for x in growing]):
+        _require_turns((x.host_nbytes, x.host_nbytes + more) for x, more in zip(growing, added, strict=True))
+
+
+def require_reorder(stores: Iterable[Store], batch: int) -> None:
+    """Another number of sequences needs new records."""
+    held = [(x.host_nbytes, x.spec.batch) for x in stores if x.host_nbytes and x.spec is not None]
+    _require_turns((nbytes, nbytes // own * batch) for nbytes, own in held if own != batch)
+
+
+def require_join(pairs: Iterable[tuple[Store, Store]]) -> None:
+    sizes = []
+    for ours, theirs in pairs:
+        if theirs.host_nbytes and theirs.longest:
+            sides = [(x.host_nbytes, x.require_spec("join").batch) for x in (ours, theirs) if x.longest]
+            sizes.append((ours.host_nbytes, max(n // batch for n, batch in sides) * sum(batch for _, batch in sides)))
+    _require_turns(sizes)
+
+
+def _require_turns(sizes: Iterable[tuple[int, int]]) -> None:
+    """Each store in turn pins its new bytes, and then frees its old ones."""
+    taken = peak = 0
+    for old, new in sizes:
+        taken, peak = taken + new - old, max(peak, taken + new)
+    if peak:
+        pinned.require_free(peak)
 
 
 def _slotted(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
