@@ -184,6 +184,24 @@ def test_dead_slots_change_nothing_and_a_live_nan_shows():
     assert layer(*step).isnan().any(3)[0, :, 0].tolist() == [True, True, False, False]
 
 
+def test_a_nan_shows_in_a_channel_that_the_sketch_leaves_out():
+    _, k, v = tokens(600, dim=64)
+    k[..., 3::32] *= 0.01
+    k[0, 0, 100, 3] = torch.nan
+    (layer := KVLayer("exact", sparse=Sparse(16))).append(k, v)
+    assert layer(*tokens(1, dim=64)).isnan().any(3)[0, :, 0].tolist() == [True, True, False, False]
+
+
+def test_the_default_dtype_changes_nothing():
+    layer, step = filled(300, backend="reference"), tokens(1)
+    wanted = layer.fork()(*step)
+    torch.set_default_dtype(BF16)
+    try:
+        assert torch.equal(layer(*step), wanted)
+    finally:
+        torch.set_default_dtype(F32)
+
+
 def test_the_sketch_is_counted_and_is_an_eighth_of_int4():
     plain, sparse = (KVLayer("int4", Static(8192), sparse=x) for x in (None, Sparse(64)))
     for layer in (plain, sparse):
@@ -195,6 +213,7 @@ def test_the_sketch_is_counted_and_is_an_eighth_of_int4():
 def test_bad_settings_are_refused():
     for make, words in [
         (lambda: Sparse(15), "at least 16"),
+        (lambda: Sparse(10**30), "at most"),
         (lambda: Sparse(0.1), "whole number"),
         (lambda: KVLayer("int4", sparse=2048), "kvfold.Sparse"),
         (lambda: KVLayer("int4", Ring(64), sparse=Sparse()), "keeps a window"),
@@ -269,8 +288,31 @@ def test_a_stored_prefix_is_sketched_again():
     model, inputs = tiny(), prompt(300)
     with kvfold.enable(model, "int8", sparse=Sparse(16), prefix_cache="10MB") as switch:
         runs = [run(model.generate, x, new=4) for x in (inputs, inputs, prompt(300), inputs)]
-        assert switch.last.reused_tokens == 299
+        assert switch.last.reused_tokens == 298
     assert_same_run(runs[3], runs[1])
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gemma2", MIXED), ("qwen3_next", HYBRID)])
+def test_a_prompt_that_is_all_cached_is_still_read_whole(family, changes):
+    model, inputs = tiny(family, **changes), prompt(300)
+    cache, generate = kvfold.for_model(model, "exact", sparse=Sparse(16)), lambda **x: kvfold.generate(model, **x)
+    cold = run(generate, inputs, cache, 1)
+    assert_same_run(run(generate, inputs, cache, 1), cold)
+    with kvfold.enable(model, "exact", sparse=Sparse(16), prefix_cache="10MB") as switch:
+        for _ in range(2):
+            assert_same_run(run(model.generate, inputs, new=1), cold)
+        assert switch.last.reused_tokens == 298
+
+
+@torch.no_grad()
+def test_a_window_as_long_as_the_context_is_not_passed(tmp_path):
+    model = tiny("mistral", sliding_window=64, max_position_embeddings=64)
+    model(**prompt(64), past_key_values=(cache := kvfold.for_model(model, sparse=Sparse(16))))
+    cache.save(tmp_path / "cache")
+    for x in (cache, cache.fork(), kvfold.load(tmp_path / "cache", model)):
+        with pytest.raises(CacheError, match="window of 64"):
+            model(prompt(1)["input_ids"], past_key_values=x)
+        assert x.get_seq_length() == 64
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ class Columns:
     """What the attention layers of one cache share: the padded length, the padding, and the step under way."""
 
     origin: Origin
+    open_windows: Sequence[tuple[KVLayer, int]] = ()  # sparse layers, each with a window that the model gives it
 
     def __init__(self, layers: Sequence[KVLayer], max_tokens: int | None, max_batch: int | None) -> None:
         self.layers, self.max_tokens, self.max_batch = layers, max_tokens, max_batch
@@ -101,6 +102,12 @@ class Columns:
                 f"The cache has a capacity of max_tokens={self.max_tokens}, and this step needs "
                 f"{self.padded_length + tokens}. Raise max_tokens, or leave it out so that the cache grows."
             )
+        for layer, window in self.open_windows:
+            if self.padded_length + tokens > window and layer.evictor is None:
+                raise CacheError(
+                    f"This step needs {self.padded_length + tokens} tokens. Past its context the model keeps a window "
+                    f"of {window}, which a sparse layer cannot. Leave sparse out."
+                )
 
     def require_rows(self, batch: int) -> None:
         if self.max_batch is not None and batch > self.max_batch:

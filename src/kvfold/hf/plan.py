@@ -62,6 +62,7 @@ class Plan:
         for place, (index, window) in enumerate(zip(self.attention, self.windows, strict=True)):
             is_chunked = window is not None and window == getattr(self.text, "attention_chunk_size", None)
             self.layers[index] = ModelLayer(columns, place, self.decoder.config, window, self._uses(index), is_chunked)
+        columns.open_windows = [(x, own) for x, own in zip(layers, self.windows, strict=True) if own and x.sparse]
         origin = identity.origin_of(self.model, self.decoder, self.facts)
         return ModelCache(self.layers, columns, self.decoder.config, origin)
 

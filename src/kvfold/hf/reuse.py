@@ -136,6 +136,8 @@ def _reusable(
         return 0, 0, "each prompt has images or sounds of its own"
     shared = common_prefix(cache, prompt, mask, lambda ids: model.get_input_embeddings()(ids))
     kept = min(shared, prompt.shape[1] - 1)  # the last token must run, for its logits
+    if cache.sparse and 0 < kept < shared:  # alone it would be a sparse step, and differ from the first call's
+        kept -= 1
     if cause := _other_model(cache, decoder):
         return shared, 0, cause
     if not _media_fit(model.config, cache, prompt, kept, media, has_deltas):

@@ -33,6 +33,8 @@ class Sparse:
 
     def __post_init__(self) -> None:
         require_int("A sparse budget", self.budget, LEAST_BUDGET)
+        if self.budget > MOST_SLOTS:
+            raise CacheError(f"A sparse budget is at most {MOST_SLOTS:,}. To read every token, leave sparse out.")
 
 
 def require_choice(sparse: object, offload: object) -> None:

@@ -51,6 +51,10 @@ class Write(NamedTuple):
 class Store(ABC):
     """`tensors` is the layer's own list of buffers, in which its evictor keeps some too."""
 
+    # What a store that an older version pickled lacks.
+    sparse: Sparse | None = None
+    added = 0
+
     def __init__(self, settings: Settings, tensors: dict[str, Tensor], mark: Mark) -> None:
         self.settings, self.tensors, self.mark = settings, tensors, mark
         self.kind, self.format, self.layout, self.geometry, self.rotary, self.sparse, _ = settings

@@ -49,7 +49,9 @@ class Visit:
         self.key, self._prompt, self._delegated = key, prompt.cpu(), cache._columns.delegated
         self._may_pad, self._hooks = rows.can_shift(model, cache), identity.foreign_hooks(model)
         self._model, self._adapters = model, identity.adapter_settings(model)
-        ids = self._prompt[:, :-1]  # the last token must run, for its logits
+        # The last token must run, for its logits. Alone it would be a sparse step, and differ from a cold call's.
+        last = min(2 if cache.sparse else 1, prompt.shape[1])
+        ids = self._prompt[:, :-last]
         if mask is not None and not mask.all():
             padding = rows.left_padding(mask.cpu())
             if (
@@ -72,8 +74,8 @@ class Visit:
             states.restore(cache, match.state, match.tokens)
         if len(states.append_only(cache)) < len(cache.layers) and (mask is None or mask.all()):
             # A state that cannot be cropped far is kept where texts part, and where an answer can begin again.
-            branch = [match.shared] * (match.tokens + LEAST_BRANCH <= match.shared < prompt.shape[1] - 1)
-            self.stops = [*branch, prompt.shape[1] - bool(cache._stock)]
+            branch = [match.shared] * (match.tokens + LEAST_BRANCH <= match.shared < prompt.shape[1] - last)
+            self.stops = [*branch, prompt.shape[1] - last * bool(cache._stock)]
 
     def keep_prompt(self, cache: Any) -> None:
         """At one of the `stops`. The pass is not recorded yet, and so neither are its images."""

@@ -85,7 +85,7 @@ def _offsets(logits: Tensor, residual_lse: Tensor, first: int, span: Tensor, bud
     index = torch.arange(MOST_SAMPLES * SAMPLE, device=span.device)
     sampled = first + ((index // RUN * GOLDEN & WORD) * (span // RUN) >> 32) * RUN + index % RUN
     sampled = sampled.clamp(max=logits.shape[3] - 1)[:, :, None].expand(*logits.shape[:3], -1)
-    x, stands_for = logits.gather(3, sampled).unflatten(3, (-1, SAMPLE)), span[..., None, None] / SAMPLE
+    x, stands_for = logits.gather(3, sampled).unflatten(3, (-1, SAMPLE)), span[..., None, None].float() / SAMPLE
     lse = torch.logaddexp(x.logsumexp(4, keepdim=True) + stands_for.log(), residual_lse[..., None])
     weights = (x - lse).exp().sum(2, keepdim=True)
     factor = torch.zeros_like(weights[..., :1])

@@ -53,6 +53,7 @@ def encode_sketch(keys: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
     codes = (y / step).floor().clamp(-2, 1)
     # Least squares would shrink the logits, and so flatten the chances. This scale is unbiased, as in RaBitQ.
     scales = x.square().sum(3, keepdim=True) / ((codes + 0.5) * y).sum(3, keepdim=True).clamp(min=1)
+    scales = torch.where(keys.isfinite().all(3, keepdim=True), scales, torch.nan)  # also in a channel that is left out
     a, b, c, d = (codes.nan_to_num() + 2).to(torch.uint8).unflatten(3, (-1, 4)).unbind(4)
     return a | b << 2 | c << 4 | d << 6, (scales * unit * width**0.5).bfloat16()
 
@@ -66,7 +67,7 @@ def sketch_queries(q: Tensor, stats: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def decode_sketch(codes: Tensor) -> Tensor:
-    return torch.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1).flatten(-2) - 1.5
+    return torch.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1).flatten(-2).float() - 1.5
 
 
 def _kept(x: Tensor, stats: Tensor, width: int) -> tuple[Tensor, Tensor]:
