@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lint bench bench-kvpress bench-kvpress-facts bench-llama-cpp figures figures-render
+.PHONY: demo lint docs bench bench-kvpress bench-kvpress-facts bench-llama-cpp figures figures-render
 .PHONY: test test-targets test-families test-newest test-integrations test-vllm test-executorch test-install
 
 demo: $(VENV)/.ready
@@ -26,6 +26,15 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv-docs/.ready
+	.venv-docs/bin/mkdocs build
+
+# The API reference reads the source, and imports none of it.
+.venv-docs/.ready: Makefile
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install -q "mkdocs==1.6.*" "mkdocs-material==9.*" "mkdocstrings-python==2.*" ruff
+	touch $@
 
 bench: $(VENV)/.peers
 	$(BIN)/kvfold bench
@@ -114,8 +123,11 @@ test-install:
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(PYTHON) -m venv "$$work/venv"; pip="$$work/venv/bin/pip"; \
 	"$$pip" install -q $(TORCH); "$$pip" wheel -q --no-deps -w "$$work" .; \
+	sed -n '/^```python/,/^```$$/{/^```/!p;}' README.md > "$$work/example.py"; \
 	for source in "$$work"/kvfold-*.whl "git+file://$(CURDIR)"; do \
 		"$$pip" install -q "$$source"; \
+		(cd "$$work" && venv/bin/python example.py > output 2>&1; status=$$?; cat output; \
+			test $$status = 0 && grep -q Paris output && ! grep -iE 'warning|\[transformers\]' output); \
 		(cd "$$work" && venv/bin/kvfold generate "What is the capital of France?" --max-new-tokens 12); \
 		"$$pip" uninstall -q -y kvfold; \
 	done

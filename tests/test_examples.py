@@ -1,6 +1,7 @@
 """The examples run: the scripts, and each Python block and `kvfold` command of the README and the guide."""
 
 import functools
+import inspect
 import io
 import re
 import runpy
@@ -11,6 +12,7 @@ import pytest
 import transformers as tf
 import typer
 
+import kvfold
 from kvfold import cli
 from models import tiny
 
@@ -20,7 +22,21 @@ TESTED_ELSEWHERE = {"video.md"}
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    text = page if isinstance(page, str) else page.read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.fixture
+def reader(monkeypatch, tmp_path):
+    """A folder with the files that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    Path("book.txt").write_text((ROOT / "examples" / "first-chapters.txt").read_text("utf-8")[:1400], "utf-8")
+    Path("mine.py").write_text(blocks(ROOT / "docs" / "tasks" / "own-policy.md", "python")[0])
+
+
+@pytest.fixture
+def tiny_models(monkeypatch):
+    monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
 
 
 def test_the_hand_written_decoder(capsys):
@@ -37,15 +53,28 @@ def test_many_questions_about_one_document(monkeypatch):
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if blocks(x, "python") and x.name not in TESTED_ELSEWHERE], ids=lambda page: page.name
 )
-def test_the_code_in_a_page(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tf.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=49152).cpu())
+def test_the_code_in_a_page(page, reader, tiny_models):
     names = {}
     for block in blocks(page, "python"):
         exec(block, names)
 
 
-def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
+def test_every_public_name_is_in_the_reference_with_an_example_that_runs(reader, tiny_models):
+    page, packages = ROOT / "docs" / "api.md", (kvfold, kvfold.mla, kvfold.video)
+    public = {f"{x.__name__}.{name}": getattr(x, name) for x in packages for name in x.__all__}
+    listed = re.findall(r"^::: (\S+)", page.read_text("utf-8"), re.MULTILINE)
+    exec(blocks(page, "python")[0], names := {})
+    for name, value in public.items():
+        if value not in packages:
+            assert name in listed
+            examples = blocks(inspect.getdoc(value), "python")
+            assert examples or name == "kvfold.video.run_wan", name  # which needs a model of diffusers
+            for example in examples:
+                exec(example, dict(names))
+            kvfold.disable(names["model"])
+
+
+def test_the_commands_in_the_pages(command, small, reader, monkeypatch):
     """In order, since one may read what another saved. Every model is a tiny one, and the long ones are only parsed."""
 
     def load_tiny(load, name, **options):
@@ -55,8 +84,6 @@ def test_the_commands_in_the_pages(command, small, monkeypatch, tmp_path):
         monkeypatch.setattr(kind, "from_pretrained", functools.partial(load_tiny, kind.from_pretrained))
     monkeypatch.setattr("kvfold.hf.evaluation.QUANTIZED", [])
     monkeypatch.setattr("kvfold.hf.sizing.FORMATS", ["exact"])
-    monkeypatch.chdir(tmp_path)
-    Path("book.txt").write_text((ROOT / "examples" / "first-chapters.txt").read_text("utf-8")[:1400], "utf-8")
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     calls = dict.fromkeys(tuple(shlex.split(line, comments=True)[1:]) for line in lines if line.startswith("kvfold "))
     commands = typer.main.get_command(cli.app).commands

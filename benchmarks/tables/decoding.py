@@ -4,23 +4,27 @@ from cells import distinct, in_k, number, one, table, times, tokens, where
 from results import Row, Rows
 
 
-def headline(attention: Rows, generate: Rows, memory: Rows, quality: Rows, facts: Rows) -> str:
-    formats, plain = ("int8", "int4"), where(quality, test="plain")
-    speeds = [times(one(attention, shape="16 x 32768", format=x)["speedup"]) for x in formats]
-    sizes = [times(one(memory, format=x, layout="Static")["times_smaller"]) + " smaller" for x in formats]
-    losses = [number(one(plain, cache=x)["KL"], 2) for x in formats]
-    peer = number(min(row["KL"] for row in plain if "axes" in row["cache"]), 2)
-    decoding = times(one(generate, shape="8 x 32768", cache="int4", way="compiled")["speedup"])
-    kept = {row["setting"]: str(row["facts"]) for row in where(facts, model=facts[0]["model"])}
-    body = [
-        ["Decode attention, 16 x 32K tokens", *speeds, "the best bf16 kernel"],
-        ["Tokens a second, 8 x 32K, `compile=True`", "", decoding, "`generate()` with `DynamicCache`"],
-        ["Memory at 32K tokens", *sizes, "bf16"],
-        ["KL", *losses, f"{peer} for the best 4-bit `QuantizedCache`"],
-        ["Facts recalled, of 96", "", kept["int4"], f"{kept['full']} for the full cache"],
-        ["The same after `compress`, in an eighth of the bytes", "", kept["int4, compress"], ""],
+def headline(attention: Rows, generate: Rows, vllm_speed: Rows, memory: Rows, facts: Rows) -> str:
+    kernel = one(attention, shape="16 x 32768", format="int4")
+    ours, exact = (one(generate, shape="8 x 32768", cache=x, way="compiled") for x in ("int4", "exact"))
+    served, in_fp8 = (_in_vllm(vllm_speed, x, "output_tokens_per_s") for x in ("kvfold_int4", "fp8"))
+    shares = f"{times(exact['speedup'])} from the graph and compiler, {times(ours['speedup'] / exact['speedup'])}"
+    gains = [
+        ["Decode attention, 16 x 32K tokens", times(kernel["speedup"]), "The best bf16 kernel"],
+        ["", times(kernel["fp8_peer_us"] / kernel["attend_us"]), "FlashInfer's fp8 kernel"],
+        ["A whole step, 8 x 32K, `compile=True`", times(ours["speedup"]), f"`DynamicCache`: {shares} from the cache"],
+        ["", times(_in_vllm(vllm_speed, "fp8", "long_step_ms") / ours["step_ms"]), "vLLM with its fp8 cache"],
+        ["Output tokens a second, inside vLLM", times(served / in_fp8), "vLLM's fp8 cache"],
+        ["Memory at 32K tokens", times(one(memory, format="int4", layout="Growable")["times_smaller"]), "16 bits"],
     ]
-    return table(["", *formats, "Against"], body)
+    rows = (row for row in where(facts, model=facts[0]["model"]) if "KeyDiff" not in row["setting"])
+    costs = ([row["setting"], f"{row['share']:.0%}", row["facts"], f"{row['KL']:.4f}"] for row in rows)
+    head = ["Cache", "Bytes, beside 16 bits", "Facts recalled", "KL"]
+    return f"{table(['', 'Gain', 'Against'], gains)}\n\n{table(head, costs)}"
+
+
+def _in_vllm(rows: Rows, cache: str, measure: str) -> float:
+    return one(rows, cache=cache, measure=measure)["value"]
 
 
 def attention(attention: Rows) -> str:
@@ -95,14 +99,11 @@ def engines(generate: Rows, overheads: Rows, vllm_speed: Rows) -> str:
         ours = one(generate, shape=shape, cache="int4", way="compiled")["step_ms"]
         return [in_k(shape), name, number(theirs), number(ours), times(theirs / ours)]
 
-    def in_vllm(cache: str, measure: str) -> float:
-        return one(vllm_speed, cache=cache, measure=measure)["value"]
-
     body = [
         line("1 x 1024", "transformers' compiled `StaticCache`", one(overheads, measure="A compiled step")["peer"]),
-        line("1 x 1024", "vLLM, bf16 cache", in_vllm("auto", "short_step_ms")),
-        line("8 x 32768", "vLLM, bf16 cache", in_vllm("auto", "long_step_ms")),
-        line("8 x 32768", "vLLM, fp8 cache", in_vllm("fp8", "long_step_ms")),
+        line("1 x 1024", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "short_step_ms")),
+        line("8 x 32768", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "long_step_ms")),
+        line("8 x 32768", "vLLM, fp8 cache", _in_vllm(vllm_speed, "fp8", "long_step_ms")),
     ]
     return table(["Batch x prompt", "Peer", "Its step, ms", "kvfold's int4, compiled", "Ratio"], body)
 
