@@ -23,6 +23,7 @@ KVPRESS = {
     "kvpress_facts": ("kvpress_facts.py", "make bench-kvpress-facts"),
 }
 SUITES = [*BENCH, *KVPRESS, "llama_cpp", "eval", "wan"]
+PUBLISHED_SUITES = [suite for suite in SUITES if suite not in ("lengths", "uneven")]  # which no page shows
 # Every other suite needs a GPU, and without one would run small shapes.
 ON_CPU = ("cpu", "switch_cpu", "sparse_cpu", "quality", "eviction", "endless", "kvpress", "llama_cpp", "eval", "wan")
 # What a process must have before it starts CUDA.
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> int:
     options, failed = _parse(arguments), []
     options.into.mkdir(parents=True, exist_ok=True)
     # Those with a process of their own go first, while this one holds none of the GPU's memory.
-    for suite in sorted(options.suites or SUITES, key=lambda suite: _runs_here(suite, options)):
+    for suite in sorted(options.suites or PUBLISHED_SUITES, key=lambda suite: _runs_here(suite, options)):
         if not (suite in ON_CPU or options.small or torch.cuda.is_available()):
             print(f"{suite}: skipped, since it needs a GPU", flush=True)
             continue
@@ -53,7 +54,7 @@ def main(arguments: list[str]) -> int:
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"by default all: {' '.join(SUITES)}")
+    parser.add_argument("suites", nargs="*", help=f"by default: {' '.join(PUBLISHED_SUITES)}")
     parser.add_argument("--into", type=Path, default=PUBLISHED, help="the folder for the results")
     parser.add_argument("--one-process", action="store_true", help="let GPU suites share imports, kernels and a model")
     parser.add_argument("--small", action="store_true", help="try the GPU suites on small shapes; needs --into")

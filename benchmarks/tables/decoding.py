@@ -39,20 +39,6 @@ def attention(attention: Rows) -> str:
     return table(head, map(line, distinct(attention, "shape")))
 
 
-def steps(attention: Rows) -> str:
-    shapes = distinct(attention, "shape")
-    body = ([in_k(shape), *(number(row["step_us"]) for row in where(attention, shape=shape))] for shape in shapes)
-    return table(["Batch x tokens", *distinct(attention, "format")], body)
-
-
-def lengths(lengths: Rows) -> str:
-    def cell(row: Row) -> str:
-        return f"{number(row['us'])} / {number(row['even_us'])} ({times(row['ratio'])})"
-
-    body = ([name, *map(cell, where(lengths, rows=name))] for name in distinct(lengths, "rows"))
-    return table(["Rows", *distinct(lengths, "format")], body)
-
-
 def drafts(drafts: Rows) -> str:
     def line(first: Row) -> list[str]:
         _, *rest = where(drafts, shape=first["shape"], format=first["format"])

@@ -1,6 +1,6 @@
 """The facts that survive an eighth of the bytes, and what `compress` takes."""
 
-from cells import distinct, in_k, number, table, times, where
+from cells import distinct, number, table, times, where
 from results import Row, Rows
 
 
@@ -39,10 +39,3 @@ def compress(compress: Rows) -> str:
         ],
     ]
     return table(["", f"`compress(keep={row['keep']})`", "Beside"], body)
-
-
-def uneven(uneven: Rows) -> str:
-    def line(row: Row) -> list[str]:
-        return [in_k(row["shape"]), row["format"], row["layout"], number(row["us"]), number(row["even_us"])]
-
-    return table(["Batch x mean tokens", "Format", "Layout", "Uneven heads", "Equal heads"], map(line, uneven))

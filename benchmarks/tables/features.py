@@ -18,15 +18,6 @@ def memory(memory: Rows) -> str:
     return f"{table(head, map(line, where(memory, layout='Static')))}\n\n{full}"
 
 
-def memory_with_eviction(memory: Rows) -> str:
-    body = (
-        [f"{row['format']}, {row['layout']}", tokens(row["tokens"]), number(row["nbytes_MB"]), number(row["peak_MB"])]
-        for row in memory
-        if row["layout"] not in ("Static", "Growable")
-    )
-    return table(["Cache", "Tokens seen", "`nbytes`, MB", "Peak, MB"], body)
-
-
 def throughput(throughput: Rows) -> str:
     def line(row: Row) -> list[str]:
         share = "" if row["eviction_share"] is None else f"{row['eviction_share']:.1%}"

@@ -35,28 +35,6 @@ def eviction(eviction: Rows, kvpress: Rows) -> str:
     return table(["Cache", "Bytes", *columns], body)
 
 
-def against_the_best_press(eviction: Rows, kvpress: Rows) -> str:
-    best = {column: min(row["KL"] for row in rows) for column, rows in _by_column(kvpress).items()}
-    body = (
-        [label, *(f"{row['KL'] / best[_column(row)]:.2f}" for row in rows)]
-        for label, rows in _by_cache(where(eviction, format="int4", rarity=1)).items()
-    )
-    return table(["Cache", *_by_column(eviction)], body)
-
-
-def against_the_same_press(eviction: Rows, kvpress: Rows) -> str:
-    def line(policy: str, press: str) -> list[str]:
-        theirs = {_column(row): row for row in where(kvpress, press=press)}
-        cells = (
-            " / ".join(f"{row[key] / theirs[_column(row)][key]:.2f}" for key in ("KL_first_half", "KL"))
-            for row in where(eviction, policy=f"{policy}({BUDGET})")
-        )
-        return [f"`{policy}`", *cells]
-
-    body = [line("SnapKV", "SnapKV"), line("KeyDiff", "KeyDiff"), line("Streaming", "StreamingLLM")]
-    return table(["Policy", *_by_column(eviction)], body)
-
-
 def _column(row: Row) -> str:
     """kvpress's rows have the model's whole name."""
     return f"{re.findall(r'[0-9]+M', row['model'])[0]} {row['text']}"
