@@ -31,6 +31,7 @@ def reader(monkeypatch, tmp_path):
     """A folder with the files that the pages name."""
     monkeypatch.chdir(tmp_path)
     Path("book.txt").write_text((ROOT / "examples" / "first-chapters.txt").read_text("utf-8")[:1400], "utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
     Path("mine.py").write_text(blocks(ROOT / "docs" / "tasks" / "own-policy.md", "python")[0])
 
 

@@ -119,3 +119,10 @@ def test_auto_is_a_policy_like_any_other():
         inputs = tokens(count)
         assert torch.equal(*(layer(*inputs) for layer in layers))
     torch.testing.assert_close(*(layer.read() for layer in layers), atol=0, rtol=0)
+
+
+def test_an_argument_that_is_set_on_the_class_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"Often.interval has no effect"):
+
+        class Often(kvfold.Policy):
+            interval = 16

@@ -1,5 +1,7 @@
 """The settings that every policy has."""
 
+import inspect
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -37,6 +39,14 @@ class Policy(ABC):
     sinks: int = 4
     recent: int = 64
     interval: int = MOST_SPARE
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"sinks", "recent", "interval"} - inspect.get_annotations(cls).keys():
+            warnings.warn(
+                f"{cls.__name__}.{name} has no effect, since {name} is an argument. "
+                f"Pass it in your __init__: super().__init__(budget, {name}=...).",
+                stacklevel=3,
+            )
 
     def __post_init__(self) -> None:
         for name, least in (("budget", 1), ("sinks", 0), ("recent", 0), ("interval", 1), ("queries", 0)):
