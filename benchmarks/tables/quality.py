@@ -8,12 +8,15 @@ from results import Row, Rows
 
 
 def quality(quality: Rows) -> str:
-    outliers = {row["cache"]: row["KL"] for row in where(quality, test="outliers")}
+    def cell(row: Row) -> str:
+        return f"{number(row['KL'], 2)} ({row['recall']:.0%})"
+
+    outliers = {row["cache"]: cell(row) for row in where(quality, test="outliers")}
     body = (
-        [row["cache"], number(row["KL"], 2), f"{row['top-1']:.3f}", number(outliers.get(row["cache"]), 2)]
+        [row["cache"], cell(row), f"{row['top-1']:.3f}", outliers.get(row["cache"], "")]
         for row in sorted(where(quality, test="plain"), key=lambda row: ("axes" in row["cache"], row["KL"]))
     )
-    return table(["Cache", "KL", "Top-1 agreement", "KL with outliers"], body)
+    return table(["Cache", "KL (recall)", "Top-1 agreement", "With outliers"], body)
 
 
 def long_answer(quality: Rows) -> str:

@@ -1,12 +1,13 @@
 """KL from the stock cache, on SmolLM2-135M-Instruct in fp32, over 256 teacher-forced tokens of three passages.
 
+Each has four facts planted early in its prompt, which are asked for last.
+
 "outliers" makes two rotary pairs of each key head 30 times larger, and those of the queries as much smaller,
 which leaves the model's function as it was.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,10 +19,11 @@ from ..errors import CacheError
 from ..hf import for_model
 from ..hf.arguments import CACHE
 from . import stepping
+from .passages import PROMPT, STEPS, Passages, plant, recall, tokens_of
 from .timing import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, STEPS, SHORT, LONG = 1536, 256, 20, 5000
+SHORT, LONG = 20, 5000
 FORMATS = ("exact", "fp8", "int8", "k8v4", "int4", "k4v2", "plain-int8")
 # Back end, key axis, value axis. Groups of 64 take the same 4.5 bits a value as int4 does here.
 PEERS = (("hqq", 0, 0), ("hqq", 0, 1), ("hqq", 1, 1), ("quanto", 0, 0), ("quanto", -1, 0), ("quanto", -1, -1))
@@ -33,13 +35,12 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     if not (find_spec("hqq") and find_spec("optimum")):
         raise CacheError('The quality suite needs its peers. Install them with: pip install ".[bench]"')
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    text = files(__package__).joinpath("pride-and-prejudice.txt").read_text(encoding="utf-8")
-    stream = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0].to(device)
-    passages = stream[: 3 * (SHORT + LONG)].view(3, -1)
+    stream = tokens_of(tokenizer := AutoTokenizer.from_pretrained(MODEL), "prose")
+    passages = torch.tensor(stream[: 3 * (SHORT + LONG)], device=device).view(3, -1)
 
-    ids = passages[:, : PROMPT + STEPS]
-    wanted = _forced(model, DynamicCache(), ids, PROMPT)
-    yield from _compare("plain", model, FORMATS, PEERS, ids, wanted)
+    texts = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream))
+    wanted, _ = _read(model, DynamicCache(), texts)
+    yield from _compare("plain", model, FORMATS, PEERS, texts, wanted)
 
     wanted_late = _forced(model, DynamicCache(), passages, SHORT + LONG - STEPS)
     late = _forced(model, for_model(model, "int4"), passages, SHORT + LONG - STEPS)
@@ -48,19 +49,32 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late)
 
     _plant_outliers(model)
-    yield from _compare("outliers", model, ("int8", "int4"), OUTLIER_PEERS, ids, wanted)
+    yield from _compare("outliers", model, ("int8", "int4"), OUTLIER_PEERS, texts, wanted)
 
 
 def _compare(
-    test: str, model: Any, formats: Sequence[str], peers: Sequence[tuple[str, int, int]], ids: Tensor, wanted: Tensor
+    test: str,
+    model: Any,
+    formats: Sequence[str],
+    peers: Sequence[tuple[str, int, int]],
+    texts: Passages,
+    wanted: Tensor,
 ) -> Iterator[Row]:
     for format in formats:
-        yield _row(test, format, _forced(model, for_model(model, format), ids, PROMPT), wanted)
+        ours, answers = _read(model, for_model(model, format), texts)
+        yield _row(test, format, ours, wanted, recall(answers, texts))
     for backend, key_axis, value_axis in peers:
         make: Callable[[], Any] = functools.partial(QuantizedCache, backend, model.config, 4, key_axis, value_axis)
         # A passage at a time, since some of these settings would mix the rows of a batch.
-        logits = torch.cat([_forced(model, make(), row, PROMPT) for row in ids.split(1)])
-        yield _row(test, f"{backend} 4-bit, axes {key_axis} and {value_axis}", logits, wanted)
+        rows = (_read(model, make(), texts, slice(row, row + 1)) for row in range(len(texts.prompts)))
+        ours, answers = map(torch.cat, zip(*rows, strict=True))
+        yield _row(test, f"{backend} 4-bit, axes {key_axis} and {value_axis}", ours, wanted, recall(answers, texts))
+
+
+def _read(model: Any, cache: Any, texts: Passages, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+    """The continuations' log-probabilities, and then the questions' logits."""
+    found = _forced(model, cache, torch.cat([texts.prompts, texts.continuations], 1)[rows], PROMPT)
+    return found, model(texts.questions[rows], **{CACHE: cache}).logits
 
 
 def _forced(model: Any, cache: Any, ids: Tensor, prompt: int) -> Tensor:
@@ -74,12 +88,13 @@ def _log_probabilities(model: Any, states: Tensor) -> Tensor:
     return model.lm_head(states[:, -STEPS:]).double().log_softmax(-1)  # type: ignore[no-any-return]
 
 
-def _row(test: str, cache: str, ours: Tensor, wanted: Tensor) -> Row:
+def _row(test: str, cache: str, ours: Tensor, wanted: Tensor, recalled: float | None = None) -> Row:
     return {
         "test": test,
         "cache": cache,
         "KL": float((wanted.exp() * (wanted - ours)).sum(-1).mean()),
         "top-1": float((wanted.argmax(-1) == ours.argmax(-1)).double().mean()),
+        "recall": recalled,
     }
 
 
