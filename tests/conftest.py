@@ -87,3 +87,19 @@ def command(capsys, monkeypatch):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="module")
+def tokenizer(small):
+    import transformers as tf
+
+    return tf.AutoTokenizer.from_pretrained(small[1])
+
+
+@pytest.fixture
+def cli_folder(tokenizer, tmp_path, monkeypatch):
+    """An empty folder to run in, and one tokenizer, which takes longer to load than the tiny model takes to answer."""
+    import transformers as tf
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", lambda *args, **options: tokenizer)

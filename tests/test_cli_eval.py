@@ -26,20 +26,13 @@ class Idle(kvfold.Policy):
 """
 
 
-@pytest.fixture(scope="module")
-def tokenizer(small):
-    return tf.AutoTokenizer.from_pretrained(small[1])
-
-
 @pytest.fixture
 def model(small):
     return tf.AutoModelForCausalLM.from_pretrained(small[1])
 
 
 @pytest.fixture
-def run(command, small, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", lambda *args, **options: tokenizer)
+def run(command, small, cli_folder):
     Path("mine.py").write_text(MINE, "utf-8-sig", newline="\r\n")
     Path("beside_mine.py").write_text("SIGN = -1")
     Path("broken.py").write_text("import kvfold\nimport no_such_module\n")

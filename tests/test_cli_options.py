@@ -19,17 +19,8 @@ from kvfold.cli import conversation, notices
 from kvfold.ops.compiling import StepClock
 
 
-@pytest.fixture(scope="module")
-def tokenizer(small):
-    return tf.AutoTokenizer.from_pretrained(small[1])
-
-
 @pytest.fixture
-def run(command, small, tokenizer, tmp_path, monkeypatch):
-    """With one tokenizer, which takes longer to load than the tiny model takes to answer."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", lambda *args, **options: tokenizer)
-
+def run(command, small, cli_folder, monkeypatch):
     def call(name, *args, stdin=b"", is_typed=False):
         stream = io.TextIOWrapper(io.BytesIO(stdin), "latin-1")
         stream.isatty = lambda: is_typed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import CacheError, require_int
+from ..errors import CacheError, require_flag, require_int
 from ..eviction.evictor import Description
 from ..layouts import Layout
 from ..ops.sketch import MOST_GROUP, MOST_SLOTS, sketch_width
@@ -40,8 +40,7 @@ class Sparse:
 def require_choice(sparse: object, offload: object) -> None:
     if sparse is not None and not isinstance(sparse, Sparse):
         raise CacheError(f"sparse must be a kvfold.Sparse, such as Sparse(budget=2048), not {sparse!r}.")
-    if not isinstance(offload, bool):
-        raise CacheError(f"offload must be True or False, not {offload!r}.")
+    require_flag("offload", offload)
     if offload and sparse is None:
         raise CacheError(
             "offload=True needs sparse=kvfold.Sparse(budget): a dense step would fetch every token from the host."

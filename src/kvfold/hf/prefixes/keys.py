@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import identity, inputs
+from .. import identity, inputs, stock
 from ..arguments import GENERATE_ONLY
 
 _NEUTRAL = frozenset({"attention_mask", "use_cache", "logits_to_keep", *inputs.CACHE_NAMES, *GENERATE_ONLY})
@@ -61,8 +61,8 @@ def _checksums(modules: list[nn.Module]) -> Iterator[object]:
 def _plain(x: Tensor) -> Iterator[Tensor]:
     """A quantized or sharded tensor is taken apart. An offloaded one has no values here."""
     if hasattr(x, "__tensor_flatten__"):
-        for part in (getattr(x, name) for name in x.__tensor_flatten__()[0]):
-            yield from _plain(part) if isinstance(part, Tensor) else ()
+        for part in stock.parts(x):
+            yield from _plain(part)
     elif x.numel() and not x.is_meta:
         yield x
 
