@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import kvpress
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from kvfold.bench import documents
 from kvfold.bench.documents import Documents
 from kvfold.bench.machine import describe
-from kvfold.bench.passages import kl
+from kvfold.bench.passages import kl, tokenizer_of
 
 RATIO = 1 - documents.KEEP
 # With the default of 2,048 tokens a chunk, KVzip repeats these documents beyond SmolLM2's context.
@@ -130,7 +130,7 @@ def summary(outcomes: list[Outcome], texts: Documents) -> dict[str, Any]:
 def main(name: str, small: bool) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16 if device.type == "cuda" else torch.float32)
-    model, tokenizer, sizes = model.to(device), AutoTokenizer.from_pretrained(name), (1, 384, 8) if small else ()
+    model, tokenizer, sizes = model.to(device), tokenizer_of(name), (1, 384, 8) if small else ()
     for layer in model.model.layers:
         layer.self_attn.rotary_emb = model.model.rotary_emb
     texts = documents.plant(tokenizer, documents.built_in(), *sizes).to(device)

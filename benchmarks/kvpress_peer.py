@@ -10,7 +10,7 @@ from typing import Any
 
 import kvpress
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from kvfold.bench import passages
 from kvfold.bench.machine import describe
@@ -55,7 +55,7 @@ def after_prompt(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def main(name: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = passages.tokenizer_of(name)
     for layer in model.model.layers:
         layer.self_attn.rotary_emb = model.model.rotary_emb
     for kind in passages.KINDS:

@@ -1,6 +1,6 @@
 """The texts of the facts suite: long prompts with facts planted all through, their continuations, and questions.
 
-This file needs only torch, so that a peer in another environment can read the same tokens.
+This file needs nothing else of kvfold, so that a peer in another environment can read the same tokens.
 """
 
 import random

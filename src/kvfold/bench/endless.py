@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from ..hf.arguments import CACHE
 from ..hf.trial import for_model_quietly
@@ -24,7 +24,7 @@ BUDGET, CHUNK, SCORED = 1024, 256, 1024
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     name = passages.MODELS[0]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    ids = torch.tensor([passages.tokens_of(AutoTokenizer.from_pretrained(name), "prose")], device=device)
+    ids = torch.tensor([passages.tokens_of(passages.tokenizer_of(name), "prose")], device=device)
     ends = [BUDGET + SCORED, *(times * model.config.max_position_embeddings for times in (1, 2, 3, 4))]
     fresh = [
         _perplexities(model, for_model_quietly(model, "exact", Streaming(BUDGET)), ids[:, end - ends[0] :], ends[:1])[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..hf.arguments import CACHE
@@ -38,7 +38,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 
 
 def compare(model: Any, kind: str, settings: list[Setting]) -> Iterator[Row]:
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    tokenizer = passages.tokenizer_of(model.name_or_path)
     planted = passages.plant(tokenizer, kind, passages.tokens_of(tokenizer, kind))
     texts = passages.Passages._make(x.to(model.device) for x in planted)
     prompt, wanted = _attention_inputs(model, texts.prompts), None

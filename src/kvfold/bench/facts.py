@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from ..hf import calibrate, compress, for_model, generate
 from ..hf.arguments import CACHE
@@ -20,7 +20,7 @@ from ..layer import Sparse
 from ..policies import KeyDiff
 from . import documents
 from .documents import Documents
-from .passages import kl
+from .passages import kl, tokenizer_of
 from .timing import Row
 
 
@@ -40,7 +40,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 def measure_model(name: str, device: torch.device, small: bool) -> Iterator[Row]:
     # In bf16, rounding alone gives a KL of about .001.
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16 if device.type == "cuda" else torch.float32)
-    model, tokenizer, sizes = model.to(device), AutoTokenizer.from_pretrained(name), (1, 1024, 8) if small else ()
+    model, tokenizer, sizes = model.to(device), tokenizer_of(name), (1, 1024, 8) if small else ()
     texts = documents.plant(tokenizer, documents.built_in(), *sizes).to(device)
     batch, tokens = texts.prompts.shape
     profile = calibrate(model, texts.prompts[0].flip(0) if small else None, tokenizer=tokenizer)

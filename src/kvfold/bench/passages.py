@@ -1,6 +1,6 @@
 """The texts of the eviction suite: a prompt with facts planted early, its continuation, and questions on the facts.
 
-This file needs only torch, so that a peer in another environment can read the same tokens.
+This file needs nothing else of kvfold, so that a peer in another environment can read the same tokens.
 """
 
 import random
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 PROMPT, STEPS, BUDGET = 1536, 256, 384
@@ -28,6 +29,11 @@ class Passages(NamedTuple):
     continuations: Tensor
     questions: Tensor  # the facts again, in another order
     answers: Tensor  # [facts, digits]: the columns of `questions` that give the numbers
+
+
+def tokenizer_of(model: str) -> Any:
+    """As its tokenizer.json has it. `AutoTokenizer` cuts the spaces before a digit differently in some versions."""
+    return PreTrainedTokenizerFast.from_pretrained(model)
 
 
 def tokens_of(tokenizer: Any, kind: str) -> list[int]:

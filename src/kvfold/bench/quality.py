@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, QuantizedCache
+from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
 from ..errors import CacheError
 from ..hf import for_model
 from ..hf.arguments import CACHE
 from . import stepping
-from .passages import PROMPT, STEPS, Passages, plant, recall, tokens_of
+from .passages import PROMPT, STEPS, Passages, plant, recall, tokenizer_of, tokens_of
 from .timing import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,7 +35,7 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     if not (find_spec("hqq") and find_spec("optimum")):
         raise CacheError('The quality suite needs its peers. Install them with: pip install ".[bench]"')
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    stream = tokens_of(tokenizer := AutoTokenizer.from_pretrained(MODEL), "prose")
+    stream = tokens_of(tokenizer := tokenizer_of(MODEL), "prose")
     passages = torch.tensor(stream[: 3 * (SHORT + LONG)], device=device).view(3, -1)
 
     texts = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream))

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from ..hf import for_model
 from ..layer import Sparse
 from . import documents
 from .facts import run
-from .passages import kl
+from .passages import kl, tokenizer_of
 from .sparse_million import hit_rate
 from .timing import Row
 
@@ -36,7 +36,7 @@ def measure_model(
     """`count` documents of each kind."""
     on_gpu = device.type == "cuda"
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16 if on_gpu else torch.float32)
-    model, tokenizer = model.to(device), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = model.to(device), tokenizer_of(name)
     for prompt in prompts:
         texts = documents.plant(tokenizer, documents.built_in(), count, prompt, steps).to(device)
         cache = for_model(model, "int4", sparse=Sparse(budget), offload=on_gpu)
