@@ -1,13 +1,14 @@
-"""A trained model's KL from its fp32 self, through vLLM's decode steps and through `for_model`'s."""
+"""A trained model's KL from its fp32 self, and its recall of facts, through vLLM's decode steps and `for_model`'s."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 import kvfold
-from kvfold.bench import passages
+from kvfold.bench import documents, passages
 from vllm_engine import ON_GPU, Job, Measures, generate, preemptions, start
 
 BLOCK = 256
@@ -17,23 +18,39 @@ CASES = "kl", "kl_after_hit", "kl_after_preemption", "kl_after_preemption_at_edg
 
 class Shapes(NamedTuple):
     blocks: int = 16  # of the prompt
-    forced: int = 128
+    steps: int = 128  # over which the KL is taken
+    facts: int = 8  # that are asked for after them; with more, the answer would outgrow a block
 
 
-SMALL = Shapes(blocks=2, forced=16)
+SMALL = Shapes(blocks=2, steps=16, facts=0)
 
 
-def text_of(model: str, shapes: Shapes) -> tuple[list[int], list[int], list[int]]:
-    """A prompt that needs a new block a quarter of the way through its continuation; that; and another such prompt."""
-    ids = passages.tokens_of(AutoTokenizer.from_pretrained(model), "prose")
-    length = shapes.blocks * BLOCK - shapes.forced // 4
-    return ids[:length], ids[length:][: shapes.forced], ids[2 * length :][:length]
+class Text(NamedTuple):
+    prompt: list[int]  # it needs a new block a quarter of the way through the steps
+    forced: list[int]  # the steps, and then the questions
+    answers: Tensor  # [facts, digits]: the places in `forced` that give the numbers
+    other: list[int]  # another such prompt
+
+
+def text_of(model: str, shapes: Shapes) -> Text:
+    length, prose = shapes.blocks * BLOCK - shapes.steps // 4, {"prose": documents.built_in()["prose"]}
+    texts = documents.plant(passages.tokenizer_of(model), prose, 2, length, shapes.steps)
+    (prompt, other), answers = texts.prompts.tolist(), texts.answers[0, : shapes.facts]
+    questions = texts.questions[0, : int(answers.max()) + 1 if shapes.facts else 0]
+    return Text(prompt, texts.continuations[0, :-1].tolist() + questions.tolist(), shapes.steps + answers, other)
+
+
+def scored(case: str, found: Tensor, wanted: Tensor, text: Text, shapes: Shapes) -> Measures:
+    """From the log-probabilities for each of `forced`."""
+    yield case, float(passages.kl(found, wanted)[: shapes.steps].mean())
+    yield f"{case}_facts", int((found.argmax(1) == torch.tensor(text.forced))[text.answers].all(1).sum())
 
 
 @torch.no_grad()
 def in_transformers(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
     """It leaves the fp32 model's log-probabilities in `folder`, and the profile."""
-    (prompt, forced, other), device = text_of(model, shapes), "cuda" if ON_GPU else "cpu"
+    text, device = text_of(model, shapes), "cuda" if ON_GPU else "cpu"
+    prompt, forced, _, other = text
     own = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
     ids = torch.tensor([prompt + forced[:-1]], device=device)
     wanted = own(ids, logits_to_keep=len(forced)).logits[0].log_softmax(-1).cpu()
@@ -43,11 +60,11 @@ def in_transformers(job: Job, shapes: Shapes, model: str, folder: Path) -> Measu
     cache, parts = kvfold.for_model(own, "int4"), ids.split([len(prompt)] + [1] * (len(forced) - 1), 1)
     logits = torch.cat([own(x, past_key_values=cache, logits_to_keep=1).logits[0] for x in parts])
     kvfold.calibrate(own, other[:BLOCK] if shapes == SMALL else None).save(folder / "profile")
-    yield "kl", float(passages.kl(logits.float().log_softmax(-1).cpu(), wanted).mean())
+    yield from scored("kl", logits.float().log_softmax(-1).cpu(), wanted, text, shapes)
 
 
 def in_vllm(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
-    prompt, forced, other = text_of(model, shapes)
+    prompt, forced, _, other = text = text_of(model, shapes)
     job.await_turn()
     wanted = torch.load(folder / "wanted")
     # vLLM's null block and both prompts. When either needs a new block, the second request is preempted.
@@ -59,12 +76,12 @@ def in_vllm(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
     )  # fmt: skip
     options = {"trace_decode_token_ids": forced, "logprobs": wanted.shape[1], "flat_logprobs": True}
     # The other request runs out of room before this one, or never: then this one's blocks all stay in the cache.
-    longer, shorter = other + other[: shapes.forced // 8], other[: -shapes.forced]
+    longer, shorter = other + other[: shapes.steps // 8], other[: shapes.blocks * BLOCK - len(forced)]
     for case, others in zip(CASES, ([], [], [longer], [shorter]), strict=True):
         result = generate(llm, [*others, prompt], len(forced), **options)[-1]
         flat = result.outputs[0].logprobs
         ids, logprobs = (torch.tensor(list(x)).view(len(forced), -1) for x in (flat.token_ids, flat.logprobs))
-        yield case, float(passages.kl(torch.empty_like(wanted).scatter(1, ids, logprobs), wanted).mean())
+        yield from scored(case, torch.empty_like(wanted).scatter(1, ids, logprobs), wanted, text, shapes)
         if case == "kl_after_hit":
             yield "tokens_hit", result.num_cached_tokens
         if case != "kl":

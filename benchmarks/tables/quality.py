@@ -20,9 +20,12 @@ def quality(quality: Rows) -> str:
 
 
 def long_answer(quality: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        cell = f"{number(row['KL'], 2)} ({row['recall']:.0%})"
+        return [row["test"], row["cache"], cell, times(row["KL"] / rows[0]["KL"])]
+
     rows = [row for row in quality if row["test"].endswith("prompt")]
-    body = ([row["test"], row["cache"], number(row["KL"], 2), times(row["KL"] / rows[0]["KL"])] for row in rows)
-    return table(["Written after", "Cache", "KL", "Ratio"], body)
+    return table(["Written after", "Cache", "KL (recall)", "Ratio"], map(line, rows))
 
 
 def eviction(eviction: Rows, kvpress: Rows) -> str:

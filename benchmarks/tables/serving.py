@@ -34,10 +34,13 @@ def vllm_speed(vllm_speed: Rows) -> str:
 
 
 def vllm_quality(vllm_quality: Rows) -> str:
+    def cell(cache: str, case: str) -> str:
+        return f"{number(_value(vllm_quality, cache, case), 2)} ({_value(vllm_quality, cache, f'{case}_facts')})"
+
     caches = [cache for cache in NAMES if where(vllm_quality, cache=cache)]
-    body = ([title, *(number(_value(vllm_quality, x, case), 2) for x in caches)] for case, title in CASES.items())
-    note = f"`for_model` with int4 has {number(_value(vllm_quality, 'for_model', 'kl'), 2)}."
-    return f"{table(['KL', *(NAMES[x] for x in caches)], body)}\n\n{note}"
+    body = ([title, *(cell(cache, case) for cache in caches)] for case, title in CASES.items())
+    note = f"`for_model` with int4 has {cell('for_model', 'kl')}."
+    return f"{table(['KL (facts)', *(NAMES[x] for x in caches)], body)}\n\n{note}"
 
 
 def _value(rows: Rows, cache: str, measure: str) -> float | None:

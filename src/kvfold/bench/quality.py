@@ -19,7 +19,7 @@ from ..errors import CacheError
 from ..hf import for_model
 from ..hf.arguments import CACHE
 from . import stepping
-from .passages import PROMPT, STEPS, Passages, plant, recall, tokenizer_of, tokens_of
+from .passages import STEPS, Passages, plant, recall, tokenizer_of, tokens_of
 from .timing import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,17 +36,17 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         raise CacheError('The quality suite needs its peers. Install them with: pip install ".[bench]"')
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     stream = tokens_of(tokenizer := tokenizer_of(MODEL), "prose")
-    passages = torch.tensor(stream[: 3 * (SHORT + LONG)], device=device).view(3, -1)
-
     texts = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream))
     wanted, _ = _read(model, DynamicCache(), texts)
     yield from _compare("plain", model, FORMATS, PEERS, texts, wanted)
 
-    wanted_late = _forced(model, DynamicCache(), passages, SHORT + LONG - STEPS)
-    late = _forced(model, for_model(model, "int4"), passages, SHORT + LONG - STEPS)
-    yield _row("one long prompt", "int4", late, wanted_late)
-    late = _log_probabilities(model, stepping.hidden_states(model, "int4", passages, SHORT))
-    yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late)
+    long = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream, prompt=SHORT + LONG - STEPS))
+    wanted_late, _ = _read(model, DynamicCache(), long)
+    late, answers = _read(model, for_model(model, "int4"), long)
+    yield _row("one long prompt", "int4", late, wanted_late, recall(answers, long))
+    states = stepping.hidden_states(model, "int4", torch.cat(long[:3], 1), SHORT)
+    late, answers = _log_probabilities(model, states[:, : SHORT + LONG]), model.lm_head(states[:, SHORT + LONG :])
+    yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late, recall(answers, long))
 
     _plant_outliers(model)
     yield from _compare("outliers", model, ("int8", "int4"), OUTLIER_PEERS, texts, wanted)
@@ -73,7 +73,7 @@ def _compare(
 
 def _read(model: Any, cache: Any, texts: Passages, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
     """The continuations' log-probabilities, and then the questions' logits."""
-    found = _forced(model, cache, torch.cat([texts.prompts, texts.continuations], 1)[rows], PROMPT)
+    found = _forced(model, cache, torch.cat([texts.prompts, texts.continuations], 1)[rows], texts.prompts.shape[1])
     return found, model(texts.questions[rows], **{CACHE: cache}).logits
 
 
@@ -88,7 +88,7 @@ def _log_probabilities(model: Any, states: Tensor) -> Tensor:
     return model.lm_head(states[:, -STEPS:]).double().log_softmax(-1)  # type: ignore[no-any-return]
 
 
-def _row(test: str, cache: str, ours: Tensor, wanted: Tensor, recalled: float | None = None) -> Row:
+def _row(test: str, cache: str, ours: Tensor, wanted: Tensor, recalled: float) -> Row:
     return {
         "test": test,
         "cache": cache,

@@ -21,7 +21,7 @@ from .peers import best_sdpa, copies_of, filled, random_tokens
 from .timing import CALLS, TOLERANCE, Row, microseconds, require_close
 
 # Sequences, tokens and budget.
-SHAPES = ((16, 32768, 2048), (8, 131072, 4096), (1, 1_000_000, 8192), (1, 131072, 4096), (1, 32768, 2048))
+SHAPES = ((16, 32768, 2048), (8, 131072, 4096), (1, 2**20, 8192), (1, 131072, 4096), (1, 32768, 2048))
 SMALL = ((1, 2048, 128),)
 
 

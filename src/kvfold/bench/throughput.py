@@ -8,23 +8,22 @@ what it holds.
 """
 
 import functools
-import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import DynamicCache
 
 from ..hf import Profile, calibrate, for_model, generate
 from ..hf.arguments import CACHE
 from ..hf.trial import bytes_of
 from ..policies import Auto, Policy
+from .decoding import Clock
 from .documents import KEEP
 from .models import fill, random_llama, without_cudnn
 from .peers import over_held, random_tokens
-from .timing import TOLERANCE, Row, now, require_close
+from .timing import TOLERANCE, Row, require_close
 
 # A step's activations and logits; and one layer's decoded keys and scores while it evicts.
 SCRATCH_PER_ROW, EVICTING_PER_ROW = 4e6, 90e6
@@ -102,17 +101,12 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
     else:
         _grow(cache, batch)
     ids = torch.randint(1, model.config.vocab_size, (batch, seen + 1), device=model.device)
-    clock: list[float] = []
-
-    def note(so_far: Tensor, scores: Tensor) -> Tensor:
-        clock.append(now(ids.device))
-        return scores
-
+    clock = Clock(None)
     method: Callable[..., Any] = model.generate if is_stock else functools.partial(generate, model)
     with without_cudnn():
-        options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [note]}
+        options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [clock]}
         method(ids, attention_mask=torch.ones_like(ids), **{CACHE: cache}, **options)
-        times, size = [b - a for a, b in itertools.pairwise(clock)], bytes_of(cache)
+        times, size = clock.steps(), bytes_of(cache)
     if is_stock:
         return times, None, size
     layer, q = cache.core[-1], random_tokens(batch, 1, model.device, group=model.config.num_attention_heads // 8)[0]

@@ -24,7 +24,7 @@ from .frozen import attributes_of, hooks_of
 from .identity import adapter_settings
 from .masks import PREFIX
 from .overrides import is_maskless_step
-from .program import CannotCompile, Program
+from .program import CannotCompile, Program, take_apart
 from .tracing import Tracer
 from .waits import WaitWatch
 
@@ -286,9 +286,8 @@ class Replayer:
                 output = self.model.forward(**inputs) if program is None else self._run_program(program, recording)
             finally:
                 graph.capture_end()
-        recording.graph, recording.output_type = graph, type(output)
-        recording.cache_field = next(name for name, x in output.items() if x is self.cache)
-        recording.outputs = {name: x for name, x in output.items() if x is not self.cache}
+        recording.graph = graph
+        recording.output_type, recording.cache_field, recording.outputs = take_apart(output, self.cache)
         self.cache.captures += 1
 
     @contextmanager

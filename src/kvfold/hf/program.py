@@ -35,8 +35,7 @@ class Program:
 
     def __init__(self, tracer: Tracer, output: Any, states: Sequence[Tensor], cache: Any, device: torch.device) -> None:
         """`output` and `states` are those of the traced step, which the program must find again."""
-        outputs = {name: x for name, x in output.items() if x is not cache}
-        self.output_type, self.cache_field = type(output), next(name for name in output if name not in outputs)
+        self.output_type, self.cache_field, outputs = take_apart(output, cache)
         self.outputs, self.attentions, self.constants = tracer.slots_of(outputs), tracer.attentions, tracer.constants
         if tracer.obstacle is not None:
             raise CannotCompile(tracer.obstacle)
@@ -86,6 +85,12 @@ class Program:
             copies = [x.clone() for x in tracer.before[fixed:]]
         outputs = self._run([*tracer.before[:fixed], *copies], attend, is_fused)
         return tree_leaves([questions, outputs, copies])
+
+
+def take_apart(output: Any, cache: Any) -> tuple[Any, str, dict[str, Any]]:
+    """The type of a step's output, its field that holds the cache, and the others."""
+    others = {name: x for name, x in output.items() if x is not cache}
+    return type(output), next(name for name in output if name not in others), others
 
 
 def fuse(module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:

@@ -44,11 +44,10 @@ class Launcher:
             kernel[grid](*self.shared, *rest, **options)
             return
         key = (kernel.fn, self.device, constants, self.facts, _signature(own, False), *options.values())
-        if (compiled := _compiled.get(key)) is None:
-            compiled = _compiled[key] = kernel[grid](*self.shared, *rest, **options, **FUSED)
-            self.launched.append(Launched(compiled, self.device, grid, rest))
-        else:
-            self.launched.append(Launched(compiled, self.device, grid, rest))
+        if is_new := key not in _compiled:  # Triton compiles it, and launches it
+            _compiled[key] = kernel[grid](*self.shared, *rest, **options, **FUSED)
+        self.launched.append(Launched(_compiled[key], self.device, grid, rest))
+        if not is_new:
             self.launched[-1].run(self.stream, *self.shared)
 
 

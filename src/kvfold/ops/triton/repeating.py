@@ -6,7 +6,6 @@ import torch
 import triton
 
 from ..state import Attended, Chunk, Sequences, Softmax
-from .addresses import State
 from .launching import Launched
 
 
@@ -24,13 +23,20 @@ def key_of(chunk: Chunk, softmax: Softmax, limit: int | None) -> tuple[Any, ...]
     )  # fmt: skip
 
 
+def addresses_of(x: Any) -> Any:
+    """A state with numbers for its GPU tensors. For each tensor, a launch would ask the driver where it lies."""
+    if isinstance(x, tuple):
+        return tuple(map(addresses_of, x))
+    return x.data_ptr() if isinstance(x, torch.Tensor) and x.is_cuda else x
+
+
 class Repeat(NamedTuple):
-    """A storage's note of its last step. It keeps none of that call's own tensors."""
+    """A storage's note of its last step. It keeps none of that call's own tensors; the storage keeps the state's."""
 
     key: tuple[Any, ...]
     sequences: Sequences
     lengths: range  # of the longest head, for which the first launch has as many programs
-    state: State
+    state: tuple[Any, ...]  # as `addresses_of` gives it
     scratch: int
     out: tuple[Any, Any]  # its shape and strides
     split: Launched
@@ -40,7 +46,7 @@ class Repeat(NamedTuple):
         key, _, _, state, floats, layout, split, merge = self
         stream = triton.runtime.driver.active.get_current_stream(split.device)
         scratch, out = q.new_empty(floats, dtype=torch.float32), q.new_empty_strided(*layout)
-        shared = state, (q, *key[0][:3]), (k, *key[1][:3]), (v, *key[2][:3]), counts, scratch
+        shared = state, (q, *key[0][:3]), (k, *key[1][:3]), (v, *key[2][:3]), counts, scratch.data_ptr()
         split.run(stream, *shared)
-        merge.run(stream, *shared, softmax.sink_logits, out)
+        merge.run(stream, *shared, softmax.sink_logits, out.data_ptr())
         return Attended(out, None)

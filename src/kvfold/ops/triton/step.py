@@ -10,7 +10,7 @@ from .addresses import Constants, describe
 from .common import strided_chunk
 from .launching import Launcher
 from .merge import merge_kernel
-from .repeating import Repeat, key_of
+from .repeating import Repeat, addresses_of, key_of
 from .schedule import MOST_LEAD
 from .split import split_kernel
 
@@ -51,8 +51,8 @@ def step(
     if key and isinstance(storage, LastingStorage) and launch.launched and key[0][3] == key[1][3] == key[2][3] == 1:
         (first, second), end = launch.launched, -(-bounds.longest // plan.block) * plan.block
         storage.note = Repeat(
-            key, sequences, range(end - plan.block + 1, end + 1), state, scratch.numel(), (out.shape, out.stride()),
-            first, second._replace(rest=second.rest[2:]),
+            key, sequences, range(end - plan.block + 1, end + 1), addresses_of(state), scratch.numel(),
+            (out.shape, out.stride()), first, second._replace(rest=second.rest[2:]),
         )  # fmt: skip
     return Attended(out, lse)
 
