@@ -16,7 +16,12 @@ from .tracing import UNSEEN, Attention, Operation, Slot, Tracer
 MOST_PARTS = 12
 # The tuning also turns a product with one row into a reduction, which fuses with its neighbours. A combo kernel is
 # one launch for several that do not depend on each other, such as the three projections.
-GPU_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True, "combo_kernels": True}
+# Kernels that come bundled with a cached graph forget their tuning, and each process would spend seconds on it again.
+GPU_OPTIONS: dict[str, Any] = {
+    "coordinate_descent_tuning": True,
+    "combo_kernels": True,
+    "bundle_triton_into_fx_graph_cache": False,
+}
 
 
 class CannotCompile(Exception):
