@@ -2,7 +2,7 @@
 
 import re
 
-from cells import distinct, number, table, times, tokens, where
+from cells import distinct, number, table, tokens, where
 from kvfold.bench.passages import BUDGET, PROMPT, STEPS
 from results import Row, Rows
 
@@ -21,11 +21,10 @@ def quality(quality: Rows) -> str:
 
 def long_answer(quality: Rows) -> str:
     def line(row: Row) -> list[str]:
-        cell = f"{number(row['KL'], 2)} ({row['recall']:.0%})"
-        return [row["test"], row["cache"], cell, times(row["KL"] / rows[0]["KL"])]
+        return [row["test"], row["cache"], number(row["KL"], 2), f"{row['recall']:.0%}"]
 
     rows = [row for row in quality if row["test"].endswith("prompt")]
-    return table(["Written after", "Cache", "KL (recall)", "Ratio"], map(line, rows))
+    return table(["Written after", "Cache", "KL", "Recall"], map(line, rows))
 
 
 def eviction(eviction: Rows, kvpress: Rows) -> str:

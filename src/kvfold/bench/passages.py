@@ -41,22 +41,22 @@ def tokens_of(tokenizer: Any, kind: str) -> list[int]:
     return tokenizer(text, verbose=False).input_ids  # type: ignore[no-any-return]
 
 
-def plant(tokenizer: Any, kind: str, stream: list[int], count: int = 3, prompt: int = PROMPT) -> Passages:
+def plant(tokenizer: Any, kind: str, stream: list[int], count: int = 3) -> Passages:
     """`count` passages spread over the stream, each with the facts early in its prompt."""
     numbers, rows, asked = random.Random(0), [], []
     for index in range(count):
-        row = stream[index * (len(stream) // count) :][: prompt + STEPS]
+        row = stream[index * (len(stream) // count) :][: PROMPT + STEPS]
         facts = [
             tokenizer(KINDS[kind][1].format(name) + "".join(numbers.sample("0123456789", DIGITS)) + "\n").input_ids
             for name in NAMES
         ]
         for place, fact in enumerate(facts, 1):
             row[80 * place : 80 * place] = fact
-        rows.append(row[: prompt + STEPS])
+        rows.append(row[: PROMPT + STEPS])
         asked.append([facts[i] for i in (2, 0, 3, 1)])
     ends = torch.tensor([len(fact) for fact in asked[0]]).cumsum(0)
     questions = torch.tensor([[token for fact in facts for token in fact] for facts in asked])
-    prompts, continuations = torch.tensor(rows).split(prompt, 1)
+    prompts, continuations = torch.tensor(rows).split(PROMPT, 1)
     return Passages(prompts, continuations, questions, ends[:, None] - 1 - DIGITS + torch.arange(DIGITS))
 
 

@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 from ..errors import CacheError
 from ..hf import for_model
 from ..hf.arguments import CACHE
-from . import stepping
+from . import documents, stepping
+from .documents import Documents
 from .passages import STEPS, Passages, plant, recall, tokenizer_of, tokens_of
 from .timing import Row
 
@@ -39,17 +40,25 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     texts = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream))
     wanted, _ = _read(model, DynamicCache(), texts)
     yield from _compare("plain", model, FORMATS, PEERS, texts, wanted)
-
-    long = Passages._make(x.to(device) for x in plant(tokenizer, "prose", stream, prompt=SHORT + LONG - STEPS))
-    wanted_late, _ = _read(model, DynamicCache(), long)
-    late, answers = _read(model, for_model(model, "int4"), long)
-    yield _row("one long prompt", "int4", late, wanted_late, recall(answers, long))
-    states = stepping.hidden_states(model, "int4", torch.cat(long[:3], 1), SHORT)
-    late, answers = _log_probabilities(model, states[:, : SHORT + LONG]), model.lm_head(states[:, SHORT + LONG :])
-    yield _row(f"{SHORT}-token prompt", "int4", late, wanted_late, recall(answers, long))
-
+    yield from _long_answers(model, tokenizer)
     _plant_outliers(model)
     yield from _compare("outliers", model, ("int8", "int4"), OUTLIER_PEERS, texts, wanted)
+
+
+def _long_answers(model: Any, tokenizer: Any) -> Iterator[Row]:
+    """On the documents of `facts`, since a dozen facts could not tell these rows apart."""
+    texts = documents.plant(tokenizer, documents.built_in(), prompt=SHORT + LONG - STEPS, steps=STEPS - 1)
+    texts = texts.to(model.device)
+
+    def row(test: str, cache: str, found: Tensor, answers: Tensor) -> Row:
+        recalled = int(documents.recalled(answers, texts).sum()) / texts.answers.shape[:2].numel()
+        return _row(test, cache, found, wanted, recalled)
+
+    wanted, answers = _read(model, DynamicCache(), texts)
+    yield row("one long prompt", "full", wanted, answers)
+    yield row("one long prompt", "int4", *_read(model, for_model(model, "int4"), texts))
+    text, questions = stepping.hidden_states(model, "int4", torch.cat(texts[:3], 1), SHORT).split(SHORT + LONG, 1)
+    yield row(f"{SHORT}-token prompt", "int4", _log_probabilities(model, text), model.lm_head(questions))
 
 
 def _compare(
@@ -71,7 +80,7 @@ def _compare(
         yield _row(test, f"{backend} 4-bit, axes {key_axis} and {value_axis}", ours, wanted, recall(answers, texts))
 
 
-def _read(model: Any, cache: Any, texts: Passages, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+def _read(model: Any, cache: Any, texts: Passages | Documents, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
     """The continuations' log-probabilities, and then the questions' logits."""
     found = _forced(model, cache, torch.cat([texts.prompts, texts.continuations], 1)[rows], texts.prompts.shape[1])
     return found, model(texts.questions[rows], **{CACHE: cache}).logits
