@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..sketch import MOST_SAMPLES
 from ..state import EXACT, MAX_DIM, NO_LIMIT, Spec
 from .common import INTERPRETED
 
@@ -108,9 +109,10 @@ def plan_draw(width: int, heads: int, group: int, device: torch.device) -> DrawP
     """`heads` are those of all sequences. The plan is the same at any length, and so are the sums' last bits."""
     if INTERPRETED:  # its time goes by programs and tiles, whatever their size
         return DrawPlan(2, 256, 4, 1, 4)
-    # Six programs that attend fit on a processor, and each head has one more for its residual tokens.
-    lists = max(processors(device) * 6 // heads - 1, 1)
-    return DrawPlan(lists, max(min(2**15 // width, 2**11 // (1 << (group - 1).bit_length())), 64), 4, 3, 8)
+    # Four programs that attend keep a processor busy, and each head has one more for its residual tokens.
+    lists = max(processors(device) * 4 // heads - 1, 1)
+    tile = max(min(2**15 // width, 2**11 // (1 << (group - 1).bit_length())), 64)
+    return DrawPlan(lists, tile, 4, 3, 8, can_overlap(device) and heads * MOST_SAMPLES <= processors(device))
 
 
 @cache
