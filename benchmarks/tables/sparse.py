@@ -23,11 +23,13 @@ def sparse_cpu(sparse_cpu: Rows) -> str:
 
 def sparse_million(sparse_million: Rows) -> str:
     def line(row: Row) -> list[str]:
-        cells = [number(row[key]) for key in ("tokens/s", "device_GiB", "host_GiB", "peak_GiB", "peer_tokens/s")]
-        return [tokens(row["tokens"]), f"{row['budget']:,}", row["codes"], *cells, times(row["speedup"])]
+        cells = [number(row[key]) for key in ("tokens/s", "device_GiB", "host_GiB", "peak_GiB")]
+        hits = "" if row["hit_rate"] is None else f"{row['hit_rate']:.0%}"
+        peer = number(row["peer_tokens/s"]), times(row["speedup"])
+        return [tokens(row["tokens"]), f"{row['budget']:,}", row["codes"], *cells, hits, *peer]
 
     head = ["Tokens", "Budget", "Codes", "Tokens a second", "GPU, GiB", "Host, GiB", "Peak with weights, GiB"]
-    return table([*head, "Offloaded `DynamicCache`", "Ratio"], map(line, sparse_million))
+    return table([*head, "Hit rate", "Offloaded `DynamicCache`", "Ratio"], map(line, sparse_million))
 
 
 def sparse_facts(sparse_facts: Rows) -> str:

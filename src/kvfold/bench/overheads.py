@@ -28,8 +28,8 @@ SAMPLING: dict[str, dict[str, Any]] = {
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
     model, (prompt, steps, turns) = random_llama(device, small), (128, 4, 1) if small else (1024, 128, 12)
     ids = torch.randint(1, model.config.vocab_size, (1, prompt + steps + 1), device=device)
-    # The host's speed drifts, so the two take turns.
-    short = ids[:, : prompt + 5]
+    # The host's speed drifts, so the two take turns. The first steps plan their launches, and must not be the median.
+    short = ids[:, : prompt + min(steps, 16) + 1]
     runs = [[decode(model, x, short, prompt, not turn) for x in (EAGER, STOCK)] for turn in range(turns + 1)][1:]
     for name, field in (("A step of model.generate", "step"), ("The prefill", "prefill")):
         ours, theirs = (statistics.median(getattr(x, field) for x in own) * 1e3 for own in zip(*runs, strict=True))

@@ -22,11 +22,12 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
             start = KVLayer(format, Static(held + new))
             start.append(k[:, :, :held], v[:, :, :held])
             error = require_close(format, start.fork()(q, k[:, :, held:], v[:, :, held:]), wanted, TOLERANCE[format])
-            layers = [start.fork() for _ in range(2 if small else 8)]
-            began = now(device)
-            for layer in layers:
-                layer(q, k[:, :, held:], v[:, :, held:])
-            write_us = (now(device) - began) / len(layers) * 1e6
+            for _ in range(2):  # in the first round, the allocator asks the driver for memory
+                layers = [start.fork() for _ in range(2 if small else 8)]
+                began = now(device)
+                for layer in layers:
+                    layer(q, k[:, :, held:], v[:, :, held:])
+                write_us = (now(device) - began) / len(layers) * 1e6
             yield {
                 "write": f"{new} on {held}",
                 "format": format,
