@@ -44,7 +44,7 @@ class Launcher:
             kernel[grid](*self.shared, *rest, **options)
             return
         key = (kernel.fn, self.device, constants, self.facts, _signature(own, False), *options.values())
-        if is_new := key not in _compiled:  # Triton compiles it, and launches it
+        if is_new := _compiled.get(key) is None:  # Triton compiles it, and launches it
             _compiled[key] = kernel[grid](*self.shared, *rest, **options, **FUSED)
         self.launched.append(Launched(_compiled[key], self.device, grid, rest))
         if not is_new:
