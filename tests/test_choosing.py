@@ -86,6 +86,22 @@ def test_offloading_comes_before_losing_tokens(command, tmp_path):
         kvfold.for_model(model, max_bytes="4MB", max_tokens=16384, sparse=kvfold.Sparse(64), offload=False)
 
 
+@pytest.mark.parametrize("context", [2**17, 2**24])
+def test_the_offloaded_row_has_a_budget_that_fits(command, tmp_path, context):
+    tiny(head_dim=128, max_position_embeddings=context).config.save_pretrained(tmp_path)
+    result = json.loads(command("plan", tmp_path, "--weights", "1MB", "--memory", "16MB", "--json")[1])
+    row = result["settings"][-1]
+    budget = int(row["setting"].removeprefix("int4 + Sparse(").removesuffix("), offloaded"))
+    assert budget < 8192 and row["tokens"] >= 16 * budget
+    assert (row["setting"] == result["best"]) == (row["tokens"] >= context) == (context == 2**17)
+
+
+def test_more_tokens_than_a_sparse_layer_holds_are_planned_without_one(command, tmp_path):
+    tiny().config.save_pretrained(tmp_path)
+    code, out, _ = command("plan", tmp_path, "--tokens", "20m", "--memory", "20MB", "--json")
+    assert code == 0 and "Sparse" not in out and json.loads(out)["best"].startswith("int4 + Auto(")
+
+
 def test_the_command_reads_sparsely_and_a_saved_cache_goes_on_so(command, small, tmp_path):
     (tmp_path / "text").write_text(TEXT[:900], encoding="utf-8")
     first = command(

@@ -13,7 +13,7 @@ from ..hf import Profile, stock
 from ..hf.model import make_layers
 from ..hf.plan import Plan
 from ..hf.profile import require_fit
-from ..hf.sizing import Setting, Sizer, sparse_choices, usual_settings
+from ..hf.sizing import SPARSE_SHARE, Setting, Sizer, sparse_choices, usual_settings
 from ..ops.sketch import MOST_SLOTS
 from . import profiles, weights
 from .inputs import ProfileSource
@@ -81,9 +81,12 @@ class Planner:
         return best, [row | {"fits": self.memory and row["bytes"] <= self.room} for row in rows]
 
     def _lengths(self) -> tuple[Setting | None, list[Row]]:
+        whole = "For the model's whole context of {:,} tokens, the most faithful that fits"
+        best = self._best(self._sizer(self.context), whole.format(self.context)) if self.context else None
+        self._note_profile([best] if best else [])
         settings, rows = usual_settings(self.plan), []
-        for sparse in sparse_choices(self.plan, self.context or ENDLESS)[: self.may_offload]:
-            settings.append(Setting("int4", None, sparse, True))
+        if self.may_offload:
+            settings += [best] if best and best.offload else self._offloaded()
         for setting in settings:
             most = min(MOST_SLOTS if setting.sparse else ENDLESS, 2**40 // self.batch)
             tokens = self._most_tokens(setting, most)
@@ -92,14 +95,18 @@ class Planner:
             )
             is_endless = tokens == most and not setting.sparse
             rows.append(row | {"tokens": None if is_endless else tokens, "fits": tokens > 0})
-        if any(row["host_bytes"] for row in rows):
+        if any(row["host_bytes"] for row in rows) and not (best and best.offload):
             self.notes.append("Offloading takes an NVIDIA GPU and the host's memory. --no-offload plans without.")
-        if self.context is None:
-            return None, rows
-        whole = f"For the model's whole context of {self.context:,} tokens, the most faithful that fits"
-        best = self._best(self._sizer(self.context), whole)
-        self._note_profile([best] if best else [])
         return best, rows
+
+    def _offloaded(self) -> list[Setting]:
+        """The largest budget with room for enough tokens to gain by it, or else the smallest. A model may take none."""
+        setting = None
+        for sparse in sparse_choices(self.plan, min(self.context or MOST_SLOTS, MOST_SLOTS)):
+            setting = Setting("int4", None, sparse, True)
+            if self._sizer(sparse.budget * SPARSE_SHARE).nbytes(setting) <= self.room:
+                break
+        return [setting] if setting else []
 
     def _most_tokens(self, setting: Setting, most: int) -> int:
         self._sizer(1)  # refuses a batch that is too large

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..errors import CacheError
 from ..formats import Format
 from ..layer import KVLayer, Sparse
-from ..ops.sketch import MOST_GROUP
+from ..ops.sketch import MOST_GROUP, MOST_SLOTS
 from ..policies import Auto, Policy
 from .plan import Plan
 
@@ -56,7 +56,7 @@ def can_draw(plan: Plan) -> bool:
 
 def sparse_choices(plan: Plan, tokens: int) -> list[Sparse]:
     """The most faithful first."""
-    return [Sparse(n) for n in SPARSE_BUDGETS if can_draw(plan) and n * SPARSE_SHARE <= tokens]
+    return [Sparse(n) for n in SPARSE_BUDGETS if can_draw(plan) and n * SPARSE_SHARE <= tokens <= MOST_SLOTS]
 
 
 class Sizer:
