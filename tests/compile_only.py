@@ -51,6 +51,7 @@ def flat_batch():
 
 
 def sparse_step(format, dtype, dim, group, offload):
+    ops.load("triton").plans.processors = lambda device: 132  # with few, the scan never overlaps the sample
     pinned.require_gpu, pinned.empty = lambda device: None, lambda shape, device: torch.empty(shape, dtype=torch.uint8)
     layer = kvfold.KVLayer(format, Static(512), sparse=kvfold.Sparse(64), offload=offload)
     layer(

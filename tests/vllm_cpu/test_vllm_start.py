@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 from engines import text
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 import kvfold
-from kvfold.vllm import plugin
+from kvfold.vllm import plugin, refusals
 from models import HYBRID, tiny
 
 
@@ -75,6 +76,29 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": None, "first_k_dense_replace": 2, "
 def test_what_is_not_supported_is_refused_by_name(start, model, options, cause):
     with pytest.raises(ValueError, match=cause):
         start(tiny(**model), **options)
+
+
+@pytest.mark.parametrize(
+    ("part", "setting", "cause"),
+    [
+        (ModelConfig, "enable_sleep_mode", "sleep mode"),
+        (ModelConfig, "is_encoder_decoder", "an encoder-decoder model"),
+        (ParallelConfig, "use_ubatching", "dual-batch overlap"),
+    ],
+)
+def test_what_only_a_gpu_would_start_is_refused_by_name(tmp_path, monkeypatch, part, setting, cause):
+    tiny().save_pretrained(tmp_path)
+    config = VllmConfig(model_config=ModelConfig(str(tmp_path), skip_tokenizer_init=True))
+    refusals.check_engine(config)
+    assert hasattr(part, setting)
+    monkeypatch.setattr(part, setting, property(lambda self: True))
+    with pytest.raises(kvfold.CacheError, match=f"support {cause} in vLLM"):
+        refusals.check_engine(config)
+
+
+def test_a_layer_that_reads_anothers_cache_is_refused():
+    with pytest.raises(kvfold.CacheError, match="support layers that share keys and values"):
+        refusals.check_layer(None, "model.layers.0.self_attn.attn", {})
 
 
 def test_another_vllm_is_refused_only_if_kvfold_is_chosen(monkeypatch):
