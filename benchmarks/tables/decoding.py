@@ -82,12 +82,13 @@ def generation(generate: Rows) -> str:
 
 
 def engines(generate: Rows, overheads: Rows, vllm_speed: Rows) -> str:
-    def line(shape: str, name: str, theirs: float) -> list[str]:
-        ours = one(generate, shape=shape, cache="int4", way="compiled")["step_ms"]
+    def line(shape: str, name: str, theirs: float, ours: float | None = None) -> list[str]:
+        ours = ours or one(generate, shape=shape, cache="int4", way="compiled")["step_ms"]
         return [in_k(shape), name, number(theirs), number(ours), times(theirs / ours)]
 
+    static = one(overheads, measure="A compiled step")
     body = [
-        line("1 x 1024", "transformers' compiled `StaticCache`", one(overheads, measure="A compiled step")["peer"]),
+        line("1 x 1024", "transformers' compiled `StaticCache`", static["peer"], static["ours"]),
         line("1 x 1024", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "short_step_ms")),
         line("8 x 32768", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "long_step_ms")),
         line("8 x 32768", "vLLM, fp8 cache", _in_vllm(vllm_speed, "fp8", "long_step_ms")),
