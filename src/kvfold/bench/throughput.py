@@ -8,9 +8,10 @@ what it holds.
 """
 
 import functools
+import gc
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
@@ -25,10 +26,16 @@ from .models import fill, random_llama, without_cudnn
 from .peers import over_held, random_tokens
 from .timing import TOLERANCE, Row, require_close
 
-# A step's activations and logits; and one layer's decoded keys and scores while it evicts.
-SCRATCH_PER_ROW, EVICTING_PER_ROW = 4e6, 90e6
+SCRATCH_PER_ROW = 4e6  # a step's activations and logits
 JOINED = 6  # rows at a time
 SHARES = (0.4, 2.8, 0.4, 0.4)
+
+
+class Run(NamedTuple):
+    times: list[float]  # each step's seconds
+    error: float | None
+    nbytes: int
+    scratch: int
 
 
 def measure(device: torch.device, small: bool) -> Iterator[Row]:
@@ -44,11 +51,14 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         ("int4", Auto(int(seen * KEEP), **options), 1.0),
     ):
         is_stock, make = format == "DynamicCache", functools.partial(_filled, model, format, policy, profile, seen)
-        _run(model, make(), 1, seen, 3)  # compiles the kernels
-        batch = 2 if device.type != "cuda" or small else int(_room(device, make) * share)
+        # A trial compiles the kernels. Under a policy it goes through an eviction, and shows the memory of one.
+        rows, trial_steps = (1, 3) if policy is None or small else (2 * JOINED + 1, policy.interval + 2)
+        trial = _run(model, make(), rows, seen, trial_steps)
+        scratch = SCRATCH_PER_ROW if policy is None else trial.scratch / rows
+        batch = 2 if device.type != "cuda" or small else int(_room(device, make, scratch) * share)
         while True:
             try:
-                times, error, size = _run(model, make(), batch, seen, steps // 4 if is_stock else steps)
+                times, error, size, _ = _run(model, make(), batch, seen, steps // 4 if is_stock else steps)
                 break
             except torch.OutOfMemoryError:
                 batch -= max(batch // 32, 1)
@@ -75,11 +85,10 @@ def _filled(model: Any, format: str, policy: Policy | None, profile: Profile, se
     return fill(model, cache, 1, seen)
 
 
-def _room(device: torch.device, make: Callable[[], Any]) -> int:
+def _room(device: torch.device, make: Callable[[], Any], scratch: float) -> int:
     """The rows that free memory could hold. Running out lowers it from there."""
-    cache = make()
-    row, scratch = bytes_of(cache), EVICTING_PER_ROW if getattr(cache, "policy", None) else SCRATCH_PER_ROW
-    del cache
+    row = bytes_of(make())
+    gc.collect()
     torch.cuda.empty_cache()
     return int((torch.cuda.mem_get_info(device)[0] - 1e9) / (row * 1.03 + scratch))
 
@@ -93,8 +102,7 @@ def _grow(cache: Any, batch: int) -> None:
         cache.join(part)
 
 
-def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[list[float], float | None, int]:
-    """Each step's seconds, the error, and the cache's bytes."""
+def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> Run:
     is_stock = type(cache) is DynamicCache
     if is_stock or cache.policy is None:
         cache.batch_repeat_interleave(batch)
@@ -102,14 +110,17 @@ def _run(model: Any, cache: Any, batch: int, seen: int, steps: int) -> tuple[lis
         _grow(cache, batch)
     ids = torch.randint(1, model.config.vocab_size, (batch, seen + 1), device=model.device)
     clock = Clock(None)
+    if ids.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
     method: Callable[..., Any] = model.generate if is_stock else functools.partial(generate, model)
     with without_cudnn():
         options = {"max_new_tokens": steps + 1, "do_sample": False, "logits_processor": [clock]}
         method(ids, attention_mask=torch.ones_like(ids), **{CACHE: cache}, **options)
         times, size = clock.steps(), bytes_of(cache)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if ids.is_cuda else 0
     if is_stock:
-        return times, None, size
+        return Run(times, None, size, scratch)
     layer, q = cache.core[-1], random_tokens(batch, 1, model.device, group=model.config.num_attention_heads // 8)[0]
     out = layer.attend(q)[:1]
     layer.reorder([0])
-    return times, require_close("throughput", out, over_held(layer, q[:1]), TOLERANCE["exact"]), size
+    return Run(times, require_close("throughput", out, over_held(layer, q[:1]), TOLERANCE["exact"]), size, scratch)
