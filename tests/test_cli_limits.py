@@ -12,7 +12,7 @@ import torch
 import transformers as tf
 
 import kvfold
-from kvfold.cli import inputs, prompts
+from kvfold.cli import inputs, notices, prompts
 from kvfold.cli.conversation import Conversation
 from kvfold.cli.request import Request
 
@@ -84,7 +84,7 @@ def test_a_full_disk_gets_one_line(command, small, monkeypatch):
         with pytest.raises(OSError, match="No space"), open("/dev/full", "w") as full, monkeypatch.context() as patch:
             patch.setattr("sys.stdout", full)
             code, _, err = command(*args)
-        assert (code, err) == (1, line)
+        assert (code, err.removeprefix(notices.COMPILING + "\n")) == (1, line)
 
 
 @pytest.mark.parametrize(
