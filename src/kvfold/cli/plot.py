@@ -88,7 +88,8 @@ def _label(axes: Axes, rows: list[Any], points: list[tuple[float, float]]) -> No
         _, distance, edge, middle, box = min(options, key=lambda option: option[0])
         label.set_position(tuple(to_data(middle)))
         taken.append(box)
-        if distance > PLACES[0][0]:
+        is_ambiguous = box.padded(2 * distance).count_contains(centres) > 1
+        if distance > PLACES[0][0] or is_ambiguous:
             line = zip(point, to_data(edge), strict=True)
             axes.plot(*line, color=colour, linewidth=0.5, zorder=1, scalex=False, scaley=False)
 
