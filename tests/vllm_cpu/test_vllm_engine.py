@@ -70,7 +70,7 @@ def test_streaming_input_goes_on_with_its_own_exact_tokens(start, batches, chang
 
 
 def test_a_long_history_is_decoded_apart_from_the_other_prefills_of_its_step(start, monkeypatch):
-    monkeypatch.setattr("kvfold.vllm.batch.SEGMENT_BYTES", 256 * 256)  # 256 tokens of one request
+    monkeypatch.setattr("kvfold.vllm.prefill.SEGMENT_BYTES", 256 * 256)  # 256 tokens of one request
     engine, long, short, decoded = start(tiny(num_hidden_layers=1), max_num_seqs=6), text(900), text(330), []
     engine.answer(long, short, new=1)
     unpack = reference.unpack

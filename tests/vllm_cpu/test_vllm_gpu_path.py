@@ -66,7 +66,7 @@ def test_a_step_never_reads_the_device_and_takes_no_more_calls_for_more_requests
     (layer,), config, meta = engine.layers, engine.llm.llm_engine.vllm_config, torch.device("meta")
     layer.kv_cache, layer.impl.memory = layer.kv_cache.to(meta), LayerMemory(layer.impl.spec, 16, torch.float32, meta)
     monkeypatch.setattr(
-        "kvfold.vllm.batch.async_tensor_h2d",
+        "kvfold.vllm.rows.async_tensor_h2d",
         lambda x, device=None, dtype=None, out=None: torch.from_numpy(x).to(meta, dtype),
     )
     builder = BatchBuilder(SimpleNamespace(num_kv_heads=2, head_size=16), [layer.layer_name], config, meta)

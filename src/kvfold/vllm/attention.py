@@ -1,6 +1,6 @@
 """One attention layer of a vLLM model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +11,19 @@ from vllm.v1.attention.backend import AttentionImpl
 
 from .. import ops
 from ..formats import Format
-from ..ops.attention import attend
-from ..ops.segments import SEGMENT_BYTES
 from ..ops.state import Chunk, Softmax
-from . import refusals
-from .batch import Batch, Part
+from . import prefill, refusals
+from .batch import Batch
 from .memory import LayerMemory, spec_of
-from .plugin import FORMATS, PROFILE
+from .plugin import FORMATS
+from .prefill import Exact
+from .rows import Part
+from .settings import read_settings
 from .slots import Slots
 from .statistics import set_key_stats
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger("vllm.kvfold")
-
-
-class Exact(NamedTuple):
-    """What a group of prefills reads unpacked."""
-
-    k: Tensor  # of their chunks, [tokens, heads, dim]
-    v: Tensor
-    residual: Tensor | None  # a copy of their slots from before the chunks' store; None if they have no history
 
 
 class KvfoldAttention(AttentionImpl):
@@ -77,7 +70,7 @@ class KvfoldAttention(AttentionImpl):
             if self.source is self:
                 self.kept = self._store(attn_metadata, key, value, kv_cache)
             for part, exact in zip(attn_metadata.prefills, self.source.kept, strict=True):
-                output[part.tokens] = self._prefill(part, query[part.tokens], exact, kv_cache)
+                prefill.attend(self, part, query, exact, kv_cache, output)
             if decodes := attn_metadata.decodes:
                 chunk, storage = _decode_chunk(decodes, query, None, None), self.memory.storage(kv_cache)
                 out, _ = self.backend.step(storage, decodes.read, chunk, self.softmax, decodes.bounds, write_kv=False)
@@ -88,33 +81,21 @@ class KvfoldAttention(AttentionImpl):
 
     def _store(self, batch: Batch, key: Tensor, value: Tensor, kv_cache: Tensor) -> list[Exact]:
         """Write the step's tokens, and copy sinks between slots and blocks."""
-        (decodes, prefills, saves, restores), memory, kept = batch, self.memory, []
+        (decodes, prefills, saves, restores), memory = batch, self.memory
         storage = memory.storage(kv_cache)
         if decodes:
             self.backend.store(storage, decodes.written, _decode_chunk(decodes, None, key, value), decodes.bounds)
-        for part in prefills:
-            k, v = key[part.tokens], value[part.tokens]
-            if self.last_reader is not self:  # a compiled model uses their memory again before the readers run
-                k, v = k.clone(), v.clone()
-            kept.append(Exact(k, v, memory.copy_slots(part.written.residual_index) if part.bounds.longest else None))
-            self.backend.store(storage, part.written, Chunk.flat(None, k, v, part.ragged), part.bounds)
+        kept = [prefill.store(self, part, key, value, kv_cache) for part in prefills]
         memory.hand_over(kv_cache, saves, restores)
-        for part, exact in zip(prefills, kept, strict=True):
-            if restores and exact.residual is not None:
-                memory.copy_sinks(part.written.residual_index, exact.residual)
+        if restores:
+            prefill.update_sinks(memory, prefills, kept)
         return kept
 
-    def _prefill(self, part: Part, query: Tensor, exact: Exact, kv_cache: Tensor) -> Tensor:
-        storage, chunk = self.memory.storage(kv_cache, exact.residual), Chunk.flat(query, *exact[:2], part.ragged)
-        out, _ = attend(self.backend, storage, part.read, chunk, self.softmax, part.bounds, write_kv=False)
-        return out[0].transpose(0, 1)
-
     def _scratch_bytes(self, query: Tensor) -> int:
-        """About the most that a step takes: queries, fp32 sums and their copy, and decoded history or partials."""
+        """Return about the most that a step takes: its prefills' scratch, or its decode steps' partial sums."""
         rows = min(self.config.scheduler_config.max_num_seqs, len(query))
-        decoded = max(SEGMENT_BYTES, rows * 256 * 2 * self.spec.heads * self.head_size * query.itemsize)
         partials = 2 * rows * (1 + self.config.num_speculative_tokens) * self.num_heads * self.head_size * 4
-        return query.numel() * 4 + 2 * query.nbytes + max(decoded, partials)
+        return max(prefill.scratch_bytes(self, query), 2 * query.nbytes + partials)
 
 
 def _decode_chunk(part: Part, q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Chunk:
@@ -147,7 +128,7 @@ def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
     )  # fmt: skip
     if backends.model_tag == "eagle_head":  # which MTP has too
         logger.info("kvfold: that was the drafter, which has no profile.")
-    elif isinstance(config.additional_config, dict) and (path := config.additional_config.get(PROFILE)) is not None:
+    elif (path := read_settings(config.additional_config).profile) is not None:
         checked = set_key_stats(path, config, memories)
         logger.info("kvfold: key statistics from %s, which fits the model's %s.", path, checked)
     else:

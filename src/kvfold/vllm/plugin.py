@@ -8,8 +8,8 @@ from ..errors import CacheError
 SUPPORTED = ("0.35", "0.36")
 # Each `--kv-cache-dtype`, and its format.
 FORMATS = {f"kvfold_{name}": name for name in ("int4", "k8v4", "int8")}
-# The key in `--additional-config` that names the profile's file.
-PROFILE = "kvfold_profile"
+# kvfold's keys in `--additional-config`; see `settings.py`.
+PROFILE, SPARSE, SPARSE_PREFILL = "kvfold_profile", "kvfold_sparse", "kvfold_sparse_prefill"
 
 
 def require_version() -> str:

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from ..errors import CacheError
 from ..ops.state import MAX_DECODE_TOKENS, Spec
 from .plugin import FORMATS, require_version
+from .settings import read_settings
 
 # Those with no attention, and those whose batches have the target's rows.
 SPECULATORS = ("NgramGPUSpeculator", "EagleSpeculator", "MTPSpeculator")
@@ -19,6 +20,7 @@ CONNECTOR_OPTIONS = ("canonical_layout", "sync_load_budget_bytes")
 
 
 def check_engine(config: VllmConfig) -> None:
+    read_settings(config.additional_config)
     model, cache = config.model_config, config.cache_config
     features = {
         "dual-batch overlap": config.parallel_config.use_ubatching,
