@@ -13,7 +13,7 @@ ROTARY = kvfold.Rotary([1, 0.1, 1e-2, 1e-3, 2e-4, 1e-4, 1e-5, 1e-6])
 @pytest.mark.parametrize("policy", [None, kvfold.Streaming(250)])
 def test_keys_that_turn_away_from_the_first_chunks_mean_stay_accurate(backend, policy, monkeypatch):
     """Only the first and the last chunk of 20,000 tokens are written. The second row is short, and padded."""
-    monkeypatch.setattr(refitting, "is_due", lambda *_: False)  # which would mend the first chunk's statistics later
+    monkeypatch.setattr(refitting, "_is_due", lambda *_: False)  # which would mend the first chunk's statistics later
     (q, k, v), positions = tokens(400, batch=2, heads=(2, 1)), torch.arange(400, device=DEVICE)
     k[..., 4:6] += 12
     k = ROTARY.apply(k, positions + 19_600 * (positions >= 300))

@@ -22,6 +22,7 @@ from ..ops.gradients import tracked
 from ..ops.state import MAX_DECODE_TOKENS, Chunk
 from ..policies import Policy, require_policy
 from . import buffers, custom_ops, editing, padding, reading, sparse_index, store_factory, validation, writing
+from .refitting import inspect_write
 from .sparse_config import PromptChunk, Sparse, SparsePrefill, require_group, require_partners, require_prefill
 from .spec import LayerKind, LayerSpec
 from .stores.base import Settings, Store
@@ -383,11 +384,11 @@ class KVLayer(nn.Module):
                     out = kind.attend(*call, True, sparsity).out
                     writing.count(self, chunk, tokens, is_recording)
             else:
+                tokens_after = prompt.tokens_after if prompt else 0
+                inspection = inspect_write(store, chunk, tokens_after, is_recording) if write_kv else None
                 out = kind.attend(*call, False, sparsity).out
                 if write_kv:
-                    writing.store_chunk(
-                        self, chunk, tokens, overflows, is_recording, prompt.tokens_after if prompt else 0
-                    )
+                    writing.store_chunk(self, chunk, tokens, overflows, is_recording, tokens_after, inspection)
             out = out if valid is None else padding.spread(out, valid)
         return out if self.token_axis == 2 else out.transpose(1, 2)
 
@@ -402,9 +403,9 @@ class KVLayer(nn.Module):
             self.kind.require_queries(q := validation.heads_first("q", q, self.token_axis), spec, tokens)
         with ops.running_on(spec.device):
             chunk = padding.compact(q, k, v, valid)
-            writing.store_chunk(
-                self, chunk, tokens, writing.reserve(self, spec, chunk, tokens, is_recording), is_recording
-            )
+            overflows = writing.reserve(self, spec, chunk, tokens, is_recording)
+            inspection = inspect_write(self.store, chunk, 0, is_recording)
+            writing.store_chunk(self, chunk, tokens, overflows, is_recording, inspection=inspection)
 
     def update_eagerly(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         k, v, valid, spec = self._accept(k, v, valid)

@@ -4,6 +4,8 @@ The error of a logit is about proportional to |(k - mean) / gain| |q gain|. Wher
 their power in the same channels, which makes the product least. After a start such as a run of zeros, they do not.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,41 @@ LEAST_SHARE = 64
 SUSPECT, WORTH = 3.0, 2.0
 
 
-def is_due(store: Store, chunk: Chunk) -> bool:
+class Inspection(NamedTuple):
+    """How well each head's statistics fit a sample of a write."""
+
+    keys: Tensor  # [batch, heads, SAMPLED, dim]
+    query_power: Tensor  # [batch, heads, dim]
+    error: Tensor  # [batch, heads], as is the next
+    is_suspect: Tensor
+    any_suspect: Tensor  # on the host, once `copied` has passed
+    copied: torch.cuda.Event | None
+
+
+@torch.no_grad()
+def inspect_write(store: Store, chunk: Chunk, tokens_after: int, is_recording: bool) -> Inspection | None:
+    """Start to check a write, if it is due. Do so before it attends, so the device has work while `refit` waits."""
+    if not _is_due(store, chunk) or is_recording or ops.is_transformed():
+        return None
+    (storage, sequences), q, k = store.view(), chunk.q, chunk.k
+    assert storage.quant_stats is not None and q is not None and k is not None
+    kv, lengths = storage.spec, lengths_of(sequences)
+    counts = torch.full_like(lengths, chunk.tokens) if (own := counts_of(chunk)) is None else own
+    picks = _spread(counts[:, :1])[..., None]
+    k, q = k.take_along_dim(picks, 2).float(), q.take_along_dim(picks, 2).float()
+    if tokens_after >= HORIZON and store.rotary is not None:  # as in `forecast`, they stand for the rest of the prompt
+        k = store.rotary.apply(k, _spread(torch.full_like(picks[0, 0, 0], tokens_after)))
+    query_power = q.square_().unflatten(1, (kv.heads, -1)).sum((2, 3))
+    keys, queries = _powers(k, query_power, storage.quant_stats[..., : kv.k.dim])
+    error = keys.sum(2) * queries.sum(2)
+    is_checked = (quantized_end(kv, sequences) > kv.sinks) & (counts > MAX_DECODE_TOKENS)
+    is_suspect = is_checked[..., 0] & (error > SUSPECT * (keys * queries).sqrt().sum(2).square())
+    any_suspect = is_suspect.any().to("cpu", non_blocking=k.is_cuda)
+    copied = torch.cuda.current_stream(k.device).record_event() if k.is_cuda else None
+    return Inspection(k, query_power, error, is_suspect, any_suspect, copied)
+
+
+def _is_due(store: Store, chunk: Chunk) -> bool:
     """Tell whether a write is one to look at. A decode step, or a check of drafts, never is."""
     kv, tokens = store.require_spec("This").kv, chunk.tokens
     if tokens <= MAX_DECODE_TOKENS * (4 if store.geometry.evicts else 1) or chunk.q is None or not kv.calibrated:
@@ -33,24 +69,17 @@ def is_due(store: Store, chunk: Chunk) -> bool:
 
 
 @torch.no_grad()
-def refit(store: Store, backend: ops.Backend, chunk: Chunk, tokens_after: int) -> None:
-    """Where a head's statistics do not fit the chunk, measure its old and new keys, and pack the old ones again."""
-    (storage, sequences), q, k = store.view(), chunk.q, chunk.k
-    assert storage.quant_stats is not None and q is not None and k is not None
-    kv, lengths, old = storage.spec, lengths_of(sequences), storage.quant_stats[..., : storage.spec.k.dim]
-    counts = torch.full_like(lengths, chunk.tokens) if (own := counts_of(chunk)) is None else own
-    picks = _spread(counts[:, :1])[..., None]
-    k, q = k.take_along_dim(picks, 2).float(), q.take_along_dim(picks, 2).float()
-    if tokens_after >= HORIZON and store.rotary is not None:  # as in `forecast`, they stand for the rest of the prompt
-        k = store.rotary.apply(k, _spread(torch.full_like(picks[0, 0, 0], tokens_after)))
-    query_power = q.square_().unflatten(1, (kv.heads, -1)).sum((2, 3))
-    keys, queries = _powers(k, query_power, old)
-    error = keys.sum(2) * queries.sum(2)
-    is_checked = (quantized_end(kv, sequences) > kv.sinks) & (counts > MAX_DECODE_TOKENS)
-    is_suspect = is_checked[..., 0] & (error > SUSPECT * (keys * queries).sqrt().sum(2).square())
-    if not is_suspect.any():
+def refit(store: Store, backend: ops.Backend, inspection: Inspection) -> None:
+    """Where a head's statistics do not fit the write, measure its old and new keys, and pack the old ones again."""
+    k, query_power, error, is_suspect, any_suspect, copied = inspection
+    if copied is not None:
+        copied.synchronize()
+    if not any_suspect:
         return
 
+    storage, sequences = store.view()
+    assert storage.quant_stats is not None
+    kv, lengths, old = storage.spec, lengths_of(sequences), storage.quant_stats[..., : storage.spec.k.dim]
     positions = reading.held_positions(store)
     positions = torch.where(positions >= kv.sinks, positions, -1)
     sampled = positions.gather(2, _spread(positions.argmax(2, keepdim=True) + 1))

@@ -174,12 +174,13 @@ def require_pages(
 
 
 def store_chunk(
-    layer: Parts, chunk: Chunk, tokens: int, overflows: bool, is_recording: bool, tokens_after: int = 0
-) -> None:
+    layer: Parts, chunk: Chunk, tokens: int, overflows: bool, is_recording: bool, tokens_after: int = 0,
+    inspection: refitting.Inspection | None = None,
+) -> None:  # fmt: skip
     """Store a write, after `reserve`. `tokens_after` more of its prompt are known to follow."""
     store, backend = layer.store, layer.operations
-    if not is_recording and refitting.is_due(store, chunk) and not ops.is_transformed():
-        refitting.refit(store, backend, chunk, tokens_after)
+    if inspection is not None:
+        refitting.refit(store, backend, inspection)
     if overflows:
         evict(layer, chunk, tokens_after)
     elif tokens:
