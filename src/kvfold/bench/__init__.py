@@ -46,4 +46,5 @@ SUITES = {
     "endless": Suite("accuracy.streaming", on_cpu=True, is_slow=True),
     "facts": Suite("accuracy.facts", is_slow=True),
     "long_facts": Suite("accuracy.long_facts", is_slow=True),
+    "limits": Suite("accuracy.limits", is_slow=True),
 }

@@ -51,14 +51,9 @@ def measure_model(
         kinds: Of document. The first must be prose or code.
         weights: What the rows should say of weights that are not the published ones, such as "rounded to 5.6 bits".
     """
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    tokenizer, plan, batches = AutoTokenizer.from_pretrained(name), ModelInfo(model), []
-    chosen, context = choose(plan, settings, prompt, device), plan.text.max_position_embeddings
-    for kind in kinds:
-        text = needles.built_in(tokenizer, kind)
-        steps = 0 if text is None else STEPS
-        batches.append(needles.plant(tokenizer, {kind: text}, documents, prompt, steps, seed=seed, within=context))
+    model, tokenizer = load(name, device)
+    chosen = choose(ModelInfo(model), settings, prompt, device)
+    batches = make_documents(model, tokenizer, prompt, documents, kinds, seed)
     profile = calibrate(model, tokenizer=tokenizer) if any(x.takes_profile for x in chosen) else None
     rows = compare(model, chosen, batches, profile, progress=True)
     about = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights, "seed": seed}
@@ -73,3 +68,21 @@ def measure_model(
             | {"KL": row["kl"], "share": row["bytes_16bit"] / rows[0]["bytes_16bit"]}
             | {"hit_rate": row["hit_rate"], "back_end": row["backend"]}
         )
+
+
+def load(name: str, device: torch.device) -> tuple[Any, Any]:
+    """Return a model and its tokenizer."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device), AutoTokenizer.from_pretrained(name)
+
+
+def make_documents(
+    model: Any, tokenizer: Any, prompt: int, count: int, kinds: Sequence[str], seed: int
+) -> list[needles.Documents]:
+    """Return a batch of `count` documents for each kind."""
+    context, batches = ModelInfo(model).text.max_position_embeddings, []
+    for kind in kinds:
+        text = needles.built_in(tokenizer, kind)
+        steps = 0 if text is None else STEPS
+        batches.append(needles.plant(tokenizer, {kind: text}, count, prompt, steps, seed=seed, within=context))
+    return batches
