@@ -34,7 +34,7 @@ def reset(*layers: Parts, keeps_memory: bool = False) -> None:
         for layer in layers:
             may_keep = keeps_memory and layer.store.spec is not None and layer.mark.depth == 1
             (layer.store.rewind if may_keep and not layer.store.geometry.page else layer.store.clear)()
-            if store_factory.shares_pages(layer) or (layer.evictor is not None and layer.evictor.is_compressed):
+            if store_factory.shares_pages(layer) or layer.is_compressed:
                 store_factory.adopt(layer, store_factory.make_store(layer.store.settings, None), None)
             elif layer.evictor is not None:
                 layer.evictor.reset()
@@ -110,8 +110,7 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
     keeps_own = any(layer.store.held())
     if not any(other.store.held()):
         return _nothing
-    is_compressed = other.evictor is not None and other.evictor.is_compressed
-    is_unlike = is_compressed != (layer.evictor is not None and layer.evictor.is_compressed)
+    is_unlike = other.is_compressed != layer.is_compressed
     if is_unlike and keeps_own:
         raise CacheError("Compressed rows can join only compressed ones. Compress the others too, if only with keep=1.")
     sides = [layer, other] if keeps_own else [other]
@@ -127,7 +126,7 @@ def plan_join(layer: Parts, other: Parts) -> Commit:
         if store_factory.shares_pages(layer):
             store_factory.adopt(layer, store_factory.unshared(layer), None)
         if is_unlike:
-            evictor = copy.copy(other.evictor) if is_compressed else None
+            evictor = copy.copy(other.evictor) if other.is_compressed else None
             store_factory.adopt(layer, store_factory.make_store(layer.store.settings, evictor), evictor)
         for x in sides if heads else ():
             writing.make_room(x, x.store.require_spec("join"), 0, *heads)

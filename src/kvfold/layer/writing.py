@@ -36,6 +36,9 @@ class Parts(Protocol):
     @property
     def operations(self) -> ops.Backend: ...
 
+    @property
+    def is_compressed(self) -> bool: ...
+
 
 def reserve(layer: Parts, spec: LayerSpec, chunk: Chunk, tokens: int, is_recording: bool) -> bool:
     """Refuse a write, or make room for it. Returns whether the write must end with an eviction."""
