@@ -9,6 +9,7 @@ import shutil
 import signal
 import sqlite3
 import threading
+import time
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -25,7 +26,8 @@ from safetensors.torch import load_file
 import kvfold
 from families import IMAGE, adapted, llava, qwen_vl, whole, with_image
 from kvfold import CacheError, PrefixCache
-from kvfold.hf.prefix_cache import folder, keys
+from kvfold.hf.model.fingerprint import Fingerprint
+from kvfold.hf.prefix_cache import blocks, folder, transfer
 from kvfold.hf.prefix_cache.entry import Entry
 from kvfold.hf.prefix_cache.index import ID
 from models import assert_same_run, run, tiny
@@ -34,6 +36,11 @@ from prefixes import MODELS, Asker, agent, padded, reading, seeded_text, stored_
 
 pytestmark = pytest.mark.filterwarnings("error:The prefix store", "ignore:kvfold runs this")
 TOKEN = 512  # its bytes in `tiny()`, in format `exact`
+
+
+@pytest.fixture(autouse=True)
+def small_pages_on_threads(monkeypatch):
+    monkeypatch.setattr(transfer, "LEAST_THREAD_BYTES", 1)
 
 
 def on_disk(path, limit="50MB", **tiers):
@@ -293,6 +300,37 @@ def test_a_damaged_file_costs_a_miss_and_at_most_one_warning(kind, damage, tmp_p
     assert_tidy(tmp_path)
 
 
+def test_no_byte_of_a_pages_header_can_change_its_tokens(tmp_path):
+    own, name, page = folder.Folder(tmp_path, 10**6), "0" * 32, torch.arange(60, dtype=torch.uint8).view(3, 20)
+    own.write(Entry(bytes(32), bytes(12), [], token_bytes=20, pages=[name]), {name: page})
+    data, refused = own.file(name).read_bytes(), 0
+    for place in range(len(data) - page.nbytes):
+        own.file(name).write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        try:
+            own.read_page(name, found := np.zeros((3, 20), np.uint8))
+        except CacheError:
+            refused += 1
+        else:
+            assert (found == page.numpy()).all()
+    assert refused > 150
+
+
+def test_pages_that_a_download_did_not_fill_serve_no_call(tmp_path, monkeypatch):
+    class Failing(transfer.Download):
+        def to_host(self, page):
+            return torch.zeros_like(page, device="cpu")
+
+        def wait(self):
+            return False
+
+    ask = Asker(tiny(), prefix_cache=on_disk(tmp_path, host="9MB"))
+    with monkeypatch.context() as patch:
+        patch.setattr("kvfold.hf.prefix_cache.manager.Download", Failing)
+        ask(seeded_text(0), 0)
+    for reused in (0, 299):
+        ask(seeded_text(0), reused)
+
+
 def test_a_paged_cache_keeps_its_pool_after_a_page_is_lost(tmp_path):
     ask = Asker(tiny(), prefix_cache=on_disk(tmp_path), layout=kvfold.Paged(kvfold.Pool(60)))
     ask(seeded_text(0), 0)
@@ -357,7 +395,7 @@ def test_version_1_folders_still_serve(kind, tmp_path, monkeypatch):
     """Each entry has the first 200 ids. A key covers transformers' version, so the sample has plain ones instead."""
     data = Path(__file__).parents[1] / "data"
     shutil.copytree(data / "prefixes-1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(keys, "key_of", lambda *_: kind.encode().ljust(32))
+    monkeypatch.setattr(Fingerprint, "digest", lambda *_: kind.encode().ljust(32))
     model = tf.AutoModelForCausalLM.from_pretrained(data / "version-3" / "model").to(DEVICE)
     wanted = load_file(tmp_path / "expected.safetensors", DEVICE)
     policy = kvfold.Auto(100, interval=8) if kind == "evicting" else None
@@ -499,3 +537,42 @@ def test_on_a_gpu_each_tier_gives_the_same_logits_and_an_offloaded_cache_takes_n
             assert switch.last.reused_tokens == 607 and (offload or switch.last.replays)
             assert_same_run(runs[-1], runs[4 * offload], 1e-4)
     torch.testing.assert_close(runs[4].logits[0], runs[0].logits[0], atol=0.05, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_on_a_gpu_a_download_outlasts_its_call_and_spoils_no_capture(tier, tmp_path, monkeypatch):
+    go_on, download = threading.Event(), transfer._download
+    monkeypatch.setattr(transfer, "_download", lambda *args: go_on.wait(60) and download(*args))
+    ask = Asker(tiny(), prefix_cache=on_disk(tmp_path) if tier == "disk" else PrefixCache(host="9MB"))
+    ask(seeded_text(0), 0)
+    for layer in ask.switch.last.core:
+        layer.store.tensors["key_codes"].zero_()
+    x, graph = torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        go_on.set()
+        ask.switch.flush()
+        x += 1
+    graph.replay()
+    assert x.item() == 1
+    ask(seeded_text(0), 299)
+
+
+@needs_gpu
+@pytest.mark.parametrize("cause", ["max_bytes", "a full GPU"])
+def test_on_a_gpu_that_has_no_room_a_call_waits_for_its_download(cause, monkeypatch):
+    def slowly(*args):
+        time.sleep(0.05)
+        copied.append(download(*args))
+        return True
+
+    copied, download = [], transfer._download
+    monkeypatch.setattr(transfer, "_download", slowly)
+    monkeypatch.setattr(transfer, "STEP_BYTES", blocks.PAGE * TOKEN)
+    monkeypatch.setattr(transfer, "FREE_SHARE", 1e-9 if cause == "a full GPU" else 0.25)
+    options = {"max_bytes": "9MB", "max_tokens": 400} if cause == "max_bytes" else {}
+    switch = kvfold.enable(model := tiny(), "exact", prefix_cache=PrefixCache(host="9MB"), **options)
+    first = run(model.generate, whole(seeded_text(0)), new=1)
+    assert len(copied) == 3
+    assert_same_run(run(model.generate, whole(seeded_text(0)), new=1), first, 5e-4)
+    assert switch.last.reused_tokens == 299

@@ -36,7 +36,7 @@ SUITES = {
     "throughput": Suite("generation.throughput"),
     "compress": Suite("generation.compress"),
     "switch": Suite("generation.prefix_cache"),
-    "prefix_tiers": Suite("generation.prefix_tiers"),
+    "prefix_tiers": Suite("generation.prefix_tiers", is_slow=True),
     "video": Suite("kernels.video"),
     "cpu": Suite("generation.cpu", on_cpu=True, is_slow=True),
     "switch_cpu": Suite("generation.prefix_cache_cpu", on_cpu=True, is_slow=True),

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 PIECE = 4 * 2**20
+LEAST_FOR_THREADS = 4 * PIECE  # fewer bytes are hashed sooner than they are handed out
 
 
 def of(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], threads: int | None = None) -> str:
@@ -19,8 +20,11 @@ def of(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], threads: int 
     total = xxhash.xxh3_128(json.dumps([sorted(metadata.items()), table]).encode())
     flat = [x.as_strided([x.numel()], [1]).view(torch.uint8).numpy() for _, x in ordered if x.numel()]
     pieces = [data[start : start + PIECE] for data in flat for start in range(0, len(data), PIECE)]
+    if threads == 1 or sum(map(len, flat)) <= LEAST_FOR_THREADS:
+        total.update(b"".join(map(_digest, pieces)))
+        return total.hexdigest()
     with ThreadPoolExecutor(threads or torch.get_num_threads()) as pool:
-        for digest in (map if threads == 1 else pool.map)(_digest, pieces):
+        for digest in pool.map(_digest, pieces):
             total.update(digest)
     return total.hexdigest()
 

@@ -85,6 +85,7 @@ def _model_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
         prompt = tokens if name in ("input_ids", "inputs_embeds") else arguments.get("input_ids")
         current = prompt_match.fingerprint_of(model, override.decoder(), cache, prompt, arguments)
         state, call = cache.state, cache.state.call
+        call.media_digest = inputs.digest_media(arguments)
         # Given only the new tokens, `generate()` still has a mask of them all.
         given = [x for x in (prompt, arguments.get("attention_mask")) if isinstance(x, Tensor) and x.ndim > 1]
         if not given:

@@ -97,7 +97,7 @@ def fit_to_prompt(
         elif reusable is not None:
             state.history.limit_reuse(*reusable)
     adopt(cache, current)
-    state.call.media_digest, length = inputs.digest_media(arguments), state.padded_length
+    length = state.padded_length
     cache.reused_tokens = length and max(state.real_among_last(length, cache.batch))
     if (holder := _deltas_holder(model)) is not None:
         deltas = state.history.per_sequence.get("rope_deltas")
@@ -139,6 +139,7 @@ def _fit(
     if media and cache.state.history.media and (found is None or not found[length:].any()):
         for name in media:
             del arguments[name]
+        call.media_digest = 0, None
 
 
 def _padding_to_move(model: Any, cache: ModelCache, prompt: Tensor, arguments: dict[str, Any]) -> Tensor | None:
@@ -213,7 +214,7 @@ def _media_fit(model: Any, cache: ModelCache, prompt: Tensor, kept: int, argumen
     if not media:
         return not has_deltas or "rope_deltas" in cache.state.history.per_sequence
     if found is None or not found[kept:].any():
-        return len(held) == 1 and held[0].are(*inputs.digest_media(arguments))
+        return len(held) == 1 and held[0].are(*cache.state.call.media_digest)
     # There are new ones. A model cannot be handed the cached ones with them, and some need all for their positions.
     first = inputs.digest_media(arguments, held[0].items)[1]
     return not has_deltas and held[0].digest is not None and held[0].digest.partition(":")[0] != first

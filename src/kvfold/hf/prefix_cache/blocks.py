@@ -3,7 +3,6 @@
 A page is uint8 [tokens, bytes of a token], so that one copy moves it between tiers. See `docs/file-format.md`.
 """
 
-import itertools
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ...layer import KVLayer
 from ...ops import pages
+from . import transfer
 
 PAGE = 128
 # Pages are copied so many at a time, which bounds the scratch and keeps the launches few.
@@ -41,14 +41,21 @@ def gather(layers: Sequence[KVLayer], row: int, start: int, stop: int) -> Iterat
         yield from torch.ops.aten.split_copy(torch.cat([x.view(last - first, -1) for x in fields], 1), PAGE)
 
 
-def scatter(layers: Sequence[KVLayer], pages: Iterator[Tensor], stop: int) -> bool:
-    """Fill the first `stop` slots of contiguous layers that have one sequence. Return False if the pages run out."""
+def scatter(layers: Sequence[KVLayer], pages: Sequence[Tensor | transfer.Reader], length: int, stop: int) -> bool:
+    """Fill the first `stop` slots of contiguous layers that have one sequence, from the pages of `length` tokens.
+
+    Return False if a page is missing.
+    """
     chunks = range(0, stop if layers else 0, TOKENS_PER_COPY)
-    return all(_scatter_chunk(layers, pages, first, min(TOKENS_PER_COPY, stop - first)) for first in chunks)
+    return all(_scatter_chunk(layers, pages, length, first, min(TOKENS_PER_COPY, stop - first)) for first in chunks)
 
 
-def _scatter_chunk(layers: Sequence[KVLayer], pages: Iterator[Tensor], first: int, count: int) -> bool:
-    if (block := _joined(pages, -(-count // PAGE), layers)) is None:
+def _scatter_chunk(
+    layers: Sequence[KVLayer], pages: Sequence[Tensor | transfer.Reader], length: int, first: int, count: int
+) -> bool:
+    device, tokens = layers[0].store.require_spec("This").device, min(-(-count // PAGE) * PAGE, length - first)
+    block = torch.empty(tokens, token_bytes(layers), dtype=torch.uint8, device=device)
+    if not _join(pages[first // PAGE : -(-(first + count) // PAGE)], block):
         return False
     start = 0
     for group in _groups(layers, 0, first, first + count):
@@ -62,33 +69,15 @@ def _scatter_chunk(layers: Sequence[KVLayer], pages: Iterator[Tensor], first: in
     return True
 
 
-def to_host(x: Tensor) -> Tensor:
-    """Return a tensor in ordinary host memory, copying it unless it is there. It waits for the device."""
-    if not x.is_cuda:
-        return x.cpu()
-    # Pinned memory is only passed through, since torch rounds it up to a power of two and never gives it back.
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(_pinned(x))
-
-
-def _pinned(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
-
-
-def _joined(pages: Iterator[Tensor], count: int, layers: Sequence[KVLayer]) -> Tensor | None:
-    """Return the next `count` pages as one tensor on the layers' device. Each uploads while the next is read."""
-    device, place = layers[0].store.require_spec("This").device, -1
-    block = torch.empty(count * PAGE, token_bytes(layers), dtype=torch.uint8, device=device)
-    first: list[Tensor] = []  # those that are on the device already take one launch
-    for place, page in enumerate(itertools.islice(pages, count)):
-        if page.device == device and place == len(first):
-            first.append(page)
-        else:
-            is_upload = device.type == "cuda" and page.is_cpu
-            staged = _pinned(page) if is_upload and not page.is_pinned() else page
-            block[place * PAGE : place * PAGE + len(page)].copy_(staged, non_blocking=is_upload)
-    if first:
-        torch.cat(first, out=block[: sum(x.shape[0] for x in first)])
-    return block if place + 1 == count else None
+def _join(pages: Sequence[Tensor | transfer.Reader], block: Tensor) -> bool:
+    """Copy pages into a block, one after another. Return False if one is missing."""
+    if len(pages) * PAGE < len(block):
+        return False
+    local = [x for x in pages if isinstance(x, Tensor) and x.device == block.device]
+    if len(local) < len(pages):
+        return transfer.upload(pages, block.split(PAGE))
+    torch.cat(local, out=block)
+    return True
 
 
 def _groups(layers: Sequence[KVLayer], row: int, start: int, stop: int) -> list[list[Tensor]]:

@@ -1,27 +1,25 @@
-"""`DiskTier`: write a `Folder` in the background, read it on many threads, and turn all that goes wrong into a miss."""
+"""`DiskTier`: write a `Folder` in the background, and turn all that goes wrong into a miss."""
 
 import errno
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from ...errors import CacheError
-from . import blocks, folder
-from .blocks import PAGE
+from . import folder
 from .entry import Entry, Pages, Source
 from .index import Found, common_length
+from .transfer import Download, Reader
 
 # A call that ends waits for the disk if more than this has yet to be written.
 MOST_WAITING_BYTES, MOST_WAITING_ENTRIES = 2**31, 32
-MOST_READERS = 12
 
 
 class Write(NamedTuple):
@@ -73,30 +71,16 @@ class DiskTier:
         with self._tolerating():
             self._later(lambda: self.folder.touch(key, ids))
 
-    def pages(self, entry: Entry, places: range, pins: bool) -> Iterator[Tensor]:
-        """Yield some of an entry's pages, in pinned memory if it `pins`. Stop at one that cannot be read."""
+    def pages(self, names: Sequence[str]) -> list[Tensor | Reader]:
+        """Return each page that has yet to be written, and for the others a reader that any thread may call."""
         waiting = {name: page for write in list(self._waiting) for name, page in write.pages.items()}
-        readers, ahead = min(torch.get_num_threads(), MOST_READERS), deque[tuple[str, Tensor, Future[None] | None]]()
-        with self._tolerating(), ThreadPoolExecutor(readers) as pool:
-            for place in places:
-                if (page := waiting.get(name := entry.pages[place])) is not None:
-                    ahead.append((name, page, None))
-                else:
-                    shape = min(PAGE, entry.length - place * PAGE), entry.token_bytes
-                    page = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pins)
-                    ahead.append((name, page, pool.submit(self.folder.read_page, name, page)))
-                while len(ahead) > (readers if place != places[-1] else 0):
-                    name, page, read = ahead.popleft()
-                    with self._reading(name):
-                        if read is not None:
-                            read.result()
-                    yield page
+        return [waiting[name] if name in waiting else partial(self._read_page, name) for name in names]
 
     def fitting(self, entry: Entry) -> Entry | None:
         """Return as much of an entry as the limit holds, or None."""
         return entry.within(self.limit - folder.overhead(entry) - folder.INDEX_BYTES)
 
-    def add(self, entry: Entry, source: Source, pages: Pages) -> None:
+    def add(self, entry: Entry, source: Source, pages: Pages, download: Download) -> None:
         """Copy an entry, and those of its pages that the folder lacks, to the host. Write them later."""
         waiting = list(self._waiting)
         nbytes = sum(x.entry.nbytes + sum(page.nbytes for page in x.pages.values()) for x in waiting)
@@ -106,12 +90,14 @@ class DiskTier:
         held = sum(name in names for name in entry.pages)
         with self._tolerating():
             held = max(held, self.folder.count_held(entry.pages))
-        own = dict(zip(entry.pages[held:], map(blocks.to_host, pages(entry, held)), strict=True))
+        own = dict(zip(entry.pages[held:], map(download.to_host, pages(entry, held)), strict=True))
         write = Write(source.scrubbed(entry), own)
+        download.start()  # after the entry's own copies, which would wait behind it
 
         def work() -> None:
             try:
-                self.folder.write(*write)
+                if download.wait():
+                    self.folder.write(*write)
             finally:
                 with self._lock:
                     self._waiting = [x for x in self._waiting if x is not write]
@@ -130,6 +116,12 @@ class DiskTier:
             self.folder.clear()
         except OSError as error:
             raise CacheError(f"Cannot delete the prefixes in {self.folder.path}: {error}.") from error
+
+    def _read_page(self, name: str, page: np.ndarray) -> bool:
+        with self._tolerating(), self._reading(name):
+            self.folder.read_page(name, page)
+            return True
+        return False
 
     def _later(self, work: Callable[[], None], write: Write | None = None) -> None:
         """Run `work` after all earlier work. Python waits for such a thread at exit, and a fork starts afresh."""
@@ -167,8 +159,9 @@ class DiskTier:
         except Exception as error:
             if folder.is_damaged_index(error):
                 self._later(self.folder.clear)
-            if not self._has_warned:
-                self._has_warned = True
+            with self._lock:
+                has_warned, self._has_warned = self._has_warned, True
+            if not has_warned:
                 warnings.warn(
                     f"The prefix store cannot use all of {self.folder.path}, so some prompts will be computed again: "
                     f"{error}",

@@ -20,6 +20,7 @@ from ..model.config import layer_devices
 from . import blocks
 from .blocks import PAGE
 from .index import ID
+from .transfer import Reader
 
 
 @dataclass(eq=False)
@@ -124,12 +125,13 @@ class Source(NamedTuple):
 
     def scrubbed(self, entry: Entry) -> Entry:
         """Copy the entry to the host, without what earlier calls left in the cache's memory."""
-        own, pairs = slice(self.row, self.row + 1), zip(entry.layers, self.cache.core, strict=True)
-        layers = [
-            state.copy("cpu") if index in self.copied else state_dict.scrubbed(state, layer.store, own)
-            for index, (state, layer) in enumerate(pairs)
+        own, layers = slice(self.row, self.row + 1), enumerate(zip(entry.layers, self.cache.core, strict=True))
+        masks: state_dict.Masks = {}
+        states = [
+            state.copy("cpu") if index in self.copied else state_dict.scrubbed(state, layer.store, own, masks=masks)
+            for index, (state, layer) in layers
         ]
-        return replace(replace(entry, layers=[]).copy("cpu"), layers=layers)
+        return replace(replace(entry, layers=[]).copy("cpu"), layers=states)
 
 
 Pages = Callable[[Entry, int], Iterator[Tensor]]  # as `Source.pages`
@@ -169,7 +171,7 @@ def is_whole(cache: ModelCache, checkpoint: Checkpoint) -> bool:
     return has_layers and all(i in checkpoint.recurrent for i, x in recurrent.states(cache.layers).items() if x)
 
 
-def restore(cache: ModelCache, entry: Entry, pages: Iterator[Tensor], tokens: int) -> bool:
+def restore(cache: ModelCache, entry: Entry, pages: Sequence[Tensor | Reader], tokens: int) -> bool:
     """Fill an empty cache with one sequence: the entry's first `tokens`. If pages are missing, leave it empty."""
     # A crop that leaves only residual tokens takes the statistics again, if it drops more than it leaves.
     residual = max(x.calibration_length for x in entry.layers)
@@ -184,7 +186,7 @@ def restore(cache: ModelCache, entry: Entry, pages: Iterator[Tensor], tokens: in
             if not saved.has_slots and not layer.offload:
                 stack.enter_context(store_factory.filling(layer))
             state_dict.load_state_dict(layer, saved, device, count)
-        is_whole = blocks.scatter(append_only(cache), pages, count)
+        is_whole = blocks.scatter(append_only(cache), pages, entry.length, count)
         for index, own in entry.recurrent.items():
             recurrent.restore(cache.layers[index], own, devices[index])
         cache.count_written(tokens)

@@ -15,8 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+import torch
 from filelock import FileLock
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -135,16 +136,21 @@ class Folder:
                 raise CacheError("It is not the prefix that the index says.")
             return entry
 
-    def read_page(self, name: str, page: Tensor) -> None:
-        """Read a page into a tensor of its shape. That is quicker than mapping the file, and leaves Python free."""
-        with self.file(name).open("rb") as file:
-            file.seek(-page.nbytes, os.SEEK_END)  # its one tensor ends the file
-            file.readinto(page.numpy().data)
-        with safe_open(self.file(name), "np") as opened:
-            metadata = dict(opened.metadata() or {})
-        is_whole = metadata.pop(header.CHECKSUM, None) == checksum.of(metadata, {"tokens": page}, threads=1)
+    def read_page(self, name: str, page: np.ndarray) -> None:
+        """Read a page into an array of its shape. safetensors would map the file, and hold the GIL to copy it."""
+        with (path := self.file(name)).open("rb", buffering=0) as file:
+            # The file is the header's length in 8 bytes, the header, and the one tensor.
+            start = file.read(HEADER_BYTES)
+            end = file.seek(8 + min(int.from_bytes(start[:8], "little"), HEADER_BYTES))
+            is_whole = file.readinto(page.data) == page.nbytes
+        try:
+            metadata = dict(json.loads(start[8:end])["__metadata__"])
+        except (ValueError, LookupError, TypeError):
+            metadata = {}
+        stated = metadata.pop(header.CHECKSUM, None)
+        is_whole &= stated == checksum.of(metadata, {"tokens": torch.from_numpy(page)}, threads=1)
         if not is_whole or header.decode(metadata) != {"page": name}:
-            raise CacheError(f"{self.file(name)} is damaged: its contents do not match its checksum.")
+            raise CacheError(f"{path} is damaged: its contents do not match its checksum.")
 
     def write(self, entry: Entry, pages: Mapping[str, Tensor]) -> None:
         """Add an entry, and drop the least recently used to make room. `pages` has those that were not there."""

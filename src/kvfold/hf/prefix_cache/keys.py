@@ -1,4 +1,7 @@
-"""The key of a stored prefix: a hash of all that it depends on beside its ids, the same in every process."""
+"""Describe a cache's settings for the key of a stored prefix, in the same way in every process and release.
+
+The key is `Fingerprint.digest` of the call's media and these settings.
+"""
 
 import secrets
 import weakref
@@ -10,15 +13,9 @@ from torch import Tensor, nn
 from ...compat.torch import tree_map_only
 from ...layer import KVLayer
 from ...policies import BUILT_IN, Policy
-from ..model.fingerprint import Fingerprint
 from ..model.inputs import digest_value
 
 _policy_names = weakref.WeakKeyDictionary({kind: kind.__qualname__ for kind in BUILT_IN.values()})
-
-
-def key_of(fingerprint: Fingerprint, media: str | None, settings: str) -> bytes:
-    """Hash a call's fingerprint, the digest of its images or sounds, and `settings_of` its cache."""
-    return fingerprint.digest(media, settings)
 
 
 def settings_of(layers: Sequence[KVLayer]) -> str:

@@ -3,7 +3,8 @@
 import os
 import threading
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,11 @@ from ...errors import CacheError
 from ...io import header
 from ...io.sizes import byte_count
 from ...layer import DirtyFlag, changing
-from .blocks import PAGE
 from .disk_tier import DiskTier
 from .entry import Entry, Source
 from .index import Found
 from .memory_tier import MemoryTier
+from .transfer import Download, Reader
 
 
 class Match(NamedTuple):
@@ -62,6 +63,7 @@ class PrefixCache:
             if name in self.limits:
                 self._memory.insert(0, MemoryTier(name, self.limits[name], *self._memory))
         self._lock, self._mark, self._too_small = threading.RLock(), DirtyFlag(), set[str]()
+        self._download = Download()  # the last; all others have ended
 
     def __repr__(self) -> str:
         path = [] if self.path is None else [f"path={str(self.path)!r}"]
@@ -82,6 +84,7 @@ class PrefixCache:
 
     def flush(self) -> None:
         """Wait until all prefixes are in the folder. A normal exit does so too."""
+        self._download.wait()
         if self._disk is not None:
             self._disk.flush()
 
@@ -91,6 +94,7 @@ class PrefixCache:
         Return the bytes removed from each tier, as `usage` names them. Only files that kvfold wrote are deleted.
         """
         with self._lock:
+            self._download.wait()
             removed, self._mark = {tier.name: tier.nbytes for tier in self._memory}, DirtyFlag()
             with changing(self._mark):
                 for tier in self._memory:
@@ -113,25 +117,23 @@ class PrefixCache:
                 best, where = best.or_better(found), tier if found.tokens > best.tokens else where
         return Match(key, best, where)
 
-    def open(self, match: Match, pins: bool) -> tuple[Entry, Generator[Tensor, None, None]] | None:
+    def open(self, match: Match) -> tuple[Entry, list[Tensor | Reader]] | None:
         """Return a match's entry and its pages, or None if it is gone. Each page comes from the fastest tier."""
         with self._lock:
+            tiers = self._memory_tiers()
             if match.tier is None or (entry := match.tier.use(match.key, match.found.ids)) is None:
                 return None
             if match.found.tokens < entry.shortest:  # the folder's index has no checksum, and the entry has
                 return None
-            held = self._in_memory(entry, self._memory)
+            pages: list[Tensor | Reader] = [*self._in_memory(entry, tiers)]
+            if self._disk is not None:
+                pages += self._disk.pages(entry.pages[len(pages) :])
+        return entry, pages
+
+    def touch(self, entry: Entry) -> None:
+        """Note in the folder that an entry was used just now, from whichever tier."""
         if self._disk is not None:
             self._disk.touch(entry.key, entry.ids)
-        # `entry.restore` may need a few more tokens than it keeps.
-        last = min(max(match.found.tokens, 2 * entry.calibration_length) // PAGE + 1, len(entry.pages))
-
-        def pages() -> Generator[Tensor, None, None]:
-            yield from held
-            if self._disk is not None:
-                yield from self._disk.pages(entry, range(len(held), last), pins)
-
-        return entry, pages()
 
     def is_on_top(self, match: Match, source: Source) -> bool:
         return match.tier is next(iter(self._tiers_for(source)), match.tier)
@@ -139,7 +141,10 @@ class PrefixCache:
     def add(self, entry: Entry, source: Source, to_disk: bool = True) -> None:
         """Copy an entry to the fastest memory that holds it, or else its start to the largest; and to the disk."""
         with self._lock:
-            tiers = self._tiers_for(source)
+            tiers, cache = self._tiers_for(source), source.cache
+            # Whoever limits a cache's memory, or offloads it, has none to spare.
+            is_tight = cache.state.max_bytes is not None or any(layer.offload for layer in cache.core)
+            self._download = download = Download(may_hold=not is_tight)
             for place, tier in enumerate(tiers):
                 if (part := entry.within(tier.limit)) is None:
                     self._warn_too_small(tier, entry)
@@ -147,17 +152,22 @@ class PrefixCache:
                     with changing(self._mark):
                         for lower in tiers[place + 1 :]:
                             lower.remove_covered(part)
-                        tier.add(part, source.pages)
+                        tier.add(part, source.pages, download)
                     break
             if to_disk and self._disk is not None:
                 if (part := self._disk.fitting(entry)) is None:
                     self._warn_too_small(self._disk, entry)
                 else:
-                    self._disk.add(part, source, lambda own, first: self._pages_for_disk(own, first, source))
+                    self._disk.add(part, source, partial(self._pages_for_disk, source), download)
+            download.start()
 
     def _memory_tiers(self) -> list[MemoryTier]:
-        if self._mark.depth:  # a change was cut short, and all that is stored can be computed again
+        """Return the tiers in memory, once the last download has filled its pages and freed the GPU's."""
+        # After a change that was cut short, all that is stored can be computed again.
+        if not self._download.wait() or self._mark.depth:
+            self.flush()  # which drops a write whose pages were never filled
             self.clear(disk=False)
+            self._download = Download()
         return self._memory
 
     def _tiers_for(self, source: Source) -> list[MemoryTier]:
@@ -172,7 +182,7 @@ class PrefixCache:
             held += [tier.pages[name] for name in entry.pages[len(held) :] if name in tier.pages]
         return held
 
-    def _pages_for_disk(self, entry: Entry, first: int, source: Source) -> Iterator[Tensor]:
+    def _pages_for_disk(self, source: Source, entry: Entry, first: int) -> Iterator[Tensor]:
         yield from (held := self._in_memory(entry, self._memory[::-1]))[first:]
         yield from source.pages(entry, max(first, len(held)))
 

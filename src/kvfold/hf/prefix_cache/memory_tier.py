@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from . import blocks
 from .blocks import PAGE
 from .entry import Entry, Pages
 from .index import Found, Index
+from .transfer import Download
 
 
 class MemoryTier:
@@ -41,7 +41,7 @@ class MemoryTier:
             self.entries.move_to_end((key, ids))
         return self.entries.get((key, ids))
 
-    def add(self, entry: Entry, pages: Pages) -> None:
+    def add(self, entry: Entry, pages: Pages, download: Download) -> None:
         """Keep a copy of an entry that is within the limit, after making room. Only its missing `pages` are read."""
         key, index = entry.key, self._indices.get(entry.key) or Index()
         is_covering = (index.common_lengths(entry.ids) == entry.length) & (index.shortest <= entry.shortest)
@@ -55,10 +55,10 @@ class MemoryTier:
         while self.nbytes + needed > self.limit:
             oldest = next(iter(self.entries.values()))
             if self.below is not None and (part := oldest.within(self.below.limit)):
-                self.below.add(part, self._pages_of(oldest))
+                self.below.add(part, self._pages_of(oldest), download)
             self._remove(oldest)
         is_host = self.name == "host"
-        own = map(blocks.to_host, pages(entry, held)) if is_host else pages(entry, held)
+        own = map(download.to_host, pages(entry, held)) if is_host else pages(entry, held)
         self.pages.update(zip(entry.pages[held:], own, strict=True))
         self.entries[key, entry.ids] = entry.copy("cpu" if is_host else None)
         self._indices.setdefault(key, Index()).add(entry.ids, entry.shortest)

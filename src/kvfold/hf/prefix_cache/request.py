@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class PrefixRequest:
         # Where only padding passes the limit, the prompt gets a short text's frequencies, and its answer may not.
         if self._is_long and mask is not None and mask.sum(1).max() <= limit:
             return
-        current, (_, media) = state.origin.fingerprint, inputs.digest_media(arguments)
+        current, (_, media) = state.origin.fingerprint, state.call.media_digest
         if current.unknown:
             cause = f"kvfold cannot know the effect of {current.unknown}"
             warnings.warn(f"The prefix store is neither read nor filled, because {cause}.", stacklevel=2)
@@ -132,8 +132,8 @@ class PrefixRequest:
         """Work out the keys for the layers' settings, which a memory limit may change during the call."""
         self._plan = self.cache.state.plan
         settings = self._settings_of(self._plan, self.cache.state.layers)
-        self._text_key = keys.key_of(self._fingerprint, None, settings) if self._text_end else b""
-        self.key = keys.key_of(self._fingerprint, self._media, settings)
+        self._text_key = self._fingerprint.digest(None, settings) if self._text_end else b""
+        self.key = self._fingerprint.digest(self._media, settings)
 
     def _settings_of(self, plan: Plan, layers: Sequence[KVLayer]) -> str:
         """Add the limit under which a prompt is compressed, since no other call may take that for the whole."""
@@ -147,7 +147,7 @@ class PrefixRequest:
         found = {}
         for name, (plan, layers) in chooser.known_plans().items():
             if plan != state.plan and plan.may_precede(state.plan):
-                key = keys.key_of(self._fingerprint, self._media, self._settings_of(plan, layers))
+                key = self._fingerprint.digest(self._media, self._settings_of(plan, layers))
                 # Another process, with another limit, may have stored more than fits.
                 if (tokens := self.store.find(key, packed(ids)).found.tokens) and chooser.holds(state, plan, tokens):
                     found[name] = tokens
@@ -168,12 +168,12 @@ class PrefixRequest:
         cache, tokens, source = self.cache, match.found.tokens, Source(self.cache, 0)
         if not tokens:
             return True
-        if (opened := self.store.open(match, pins=self._model.device.type == "cuda")) is None:
+        if (opened := self.store.open(match)) is None:
             return False
         hit, pages = opened
-        with closing(pages):
-            if not entry.restore(cache, hit, pages, tokens):
-                return False
+        if not entry.restore(cache, hit, pages, tokens):
+            return False
+        self.store.touch(hit)
         self._hit = Parent(hit.ids, hit.pages)
         # Any other hit moves up as the start of this call's own entry.
         if tokens == hit.length and not hit.is_append_only and not self.store.is_on_top(match, source):

@@ -42,7 +42,7 @@ def seed(store: PrefixCache, empty: ModelCache, cache: object) -> None:
     if history.reusable is not None:
         raise CacheError(f"No other call can go on from this cache: {history.reusable[1]}.")
     written_under = replace(current, conditions=state.origin.fingerprint.conditions)
-    key = keys.key_of(written_under, media[0] or None, keys.settings_of(layers))
+    key = written_under.digest(media[0] or None, keys.settings_of(layers))
     store.add(entry.take(cache, 0, key, packed(ids)).sharing([]), Source(cache, 0))
 
 

@@ -15,6 +15,8 @@ from ..stores.base import Store
 from ..transaction import changing
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+# Which residual slots are dead, by all that decides it.
+Masks = dict[object, Tensor]
 
 
 class LayerState(NamedTuple):
@@ -130,18 +132,26 @@ def spec_of(layer: KVLayer, description: dict[str, Any], device: torch.device | 
 
 
 def scrubbed(
-    state: LayerState, store: Store, rows: slice = slice(None), device: torch.device | str = "cpu"
-) -> LayerState:
-    """Copy a state that was just taken, and zero its dead entries, so that no dropped text goes to disk."""
-    (about, tensors), kv = state.copy(device), store.require_spec("This").kv
-    dead = (reading.slot_positions(store) < 0)[rows, :, : about["slots"]].to(device)
-    dead_residual = (reading.if_held(residual_positions(kv, store.view()[1]), store) < 0)[rows].to(device)
-    for name, x in tensors.items():
-        if name in buffers.SLOTTED and store.even_heads:
-            x = x.transpose(1, 2) if kv.token_major else x
-            x.masked_fill_(dead[..., None], 0)
-        elif name in ("key_exact", "value_exact"):
-            x.masked_fill_(dead_residual[..., None], 0)
+    state: LayerState, store: Store, rows: slice = slice(None), device: torch.device | str = "cpu",
+    masks: Masks | None = None,
+) -> LayerState:  # fmt: skip
+    """Copy a state that was just taken, and zero its dead entries, so that no dropped text goes to disk.
+
+    Layers that are copied together may share `masks`, which saves most of the time where only residual tokens are.
+    """
+    (about, tensors), kv, masks = state.copy(device), store.require_spec("This").kv, {} if masks is None else masks
+    if state.has_slots and store.even_heads:
+        dead = (reading.slot_positions(store) < 0)[rows, :, : about["slots"]].to(device)
+        for name in tensors.keys() & buffers.SLOTTED:
+            x = tensors[name]
+            (x.transpose(1, 2) if kv.token_major else x).masked_fill_(dead[..., None], 0)
+    if "key_exact" in tensors:
+        key = kv, store.capacity, store.geometry.pinned, store.even_heads, str(tensors["counters"].tolist())
+        if key not in masks:
+            dead = reading.if_held(residual_positions(kv, store.view()[1]), store)[rows] < 0
+            masks[key] = dead.expand(tensors["key_exact"].shape[:3]).to(device).nonzero()
+        for name in ("key_exact", "value_exact") if len(masks[key]) else ():
+            tensors[name][masks[key].unbind(1)] = 0
     if "evicted" in tensors:
         EvictionState.among(tensors).scrub()
     return LayerState(about, tensors)

@@ -18,6 +18,7 @@ from ...errors import CacheError
 
 # The driver's flags for memory that every GPU has in its address space.
 PORTABLE_AND_MAPPED = 3
+RELAXED_CAPTURE_MODE = 2
 # Pinned memory cannot be swapped, so the system must be left some.
 MOST_OF_FREE = 0.9
 _PROC, _GROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -57,6 +58,11 @@ def empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
         require_free(math.prod(shape))
         with torch.cuda.device(device):
             return torch.as_tensor(_Allocation(shape, device), device=device)
+
+
+def ignore_captures() -> None:
+    """Let this thread allocate and wait while another captures a CUDA graph. By default that spoils the capture."""
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE_MODE)))
 
 
 class _Allocation:
