@@ -21,6 +21,8 @@ LATENT = {
     "v_head_dim": 10,
     "first_k_dense_replace": 2,
 }
+# So many heads that no two tokens tie at a score of zero.
+INDEXED = LATENT | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
 IMAGE = 95
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 SHARED = {

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import kvfold
+from families import INDEXED
 from kvfold import CacheError, Growable, KVLayer, Ring, Static
 from kvfold.hf.graphs.runner import GraphRunner
-from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
+from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
 from oracle import assert_unchanged, captured, cut, dense, needs_gpu, relative_error, snapshot, tokens
 
 pytestmark = needs_gpu
@@ -112,6 +113,31 @@ def test_generate_replays_and_recaptures_after_growth(model_type, config, option
     assert_same_run(*runs, tolerance=0)
     assert (cache.backend, cache.captures, cache.replays) == ("triton", 3, 68)  # at 32, 64 and 128 slots
     assert cache.get_seq_length() == 89
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "layout", "options"),
+    [
+        ("deepseek_v32", "exact", Static(128), {}),
+        ("deepseek_v32", "fp8", None, {"num_beams": 3}),
+        ("glm_moe_dsa", "exact", None, {}),
+        ("hy_v4", "exact", None, {}),
+        ("axk2", "exact", "paged", {}),
+    ],
+)
+def test_a_model_with_an_indexer_is_replayed(monkeypatch, family, format, layout, options):
+    monkeypatch.setattr("kvfold.hf.cache.step_state.LEAST_REACH", 32)
+    sharing = {"indexer_types": ["full", "shared"]} if family == "glm_moe_dsa" else {}
+    model, inputs = tiny(family, **INDEXED, **sharing), prompt(20, 13)
+    layout = kvfold.Paged(kvfold.Pool(80, 16)) if layout == "paged" else layout
+    oracle, cache = eager(model), kvfold.for_model(model, format, layout=layout)
+    if format == "exact":
+        wanted = run(oracle.generate, inputs, new=50, **options)
+    else:
+        wanted = run(model.generate, inputs, kvfold.for_model(model, format), new=50, **options)
+    assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache, new=50, **options), wanted, 1e-3)
+    assert (cache.backend, cache.replays) == ("triton", 48)
+    assert cache.captures >= 3
 
 
 def test_a_preallocated_cache_keeps_its_graph_and_its_kernels():

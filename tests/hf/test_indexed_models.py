@@ -7,19 +7,16 @@ import pytest
 import torch
 
 import kvfold
-from families import LATENT, whole
+from families import INDEXED, whole
 from kvfold import CacheError, Paged, Pool, mla
 from kvfold.hf.attention import indexer
 from models import assert_same_run, eager, forced_logits, kl, prompt, run, tiny
 
-# So many heads that no two tokens tie at a score of zero.
-INDEXED = LATENT | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
 SHARING = {"indexer_types": ["full", "shared"]}
-DENSE = {"mlp_layer_types": ["dense"] * 2}
 
 
 def indexed(family="deepseek_v32", **changes):
-    model = tiny(family, **INDEXED | DENSE | changes)
+    model = tiny(family, **INDEXED | changes)
     for name, x in model.named_parameters():
         if name.endswith("sinks"):
             x.data.normal_()

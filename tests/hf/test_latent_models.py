@@ -8,9 +8,9 @@ import torch
 import transformers as tf
 
 import kvfold
-from families import deepseek
+from families import INDEXED, LATENT, deepseek, lora
 from kvfold import CacheError, Paged, Pool, mla
-from models import assert_same_run, eager, forced_logits, kl, prompt, run
+from models import assert_same_run, eager, forced_logits, kl, prompt, run, tiny
 from oracle import DEVICE, needs_gpu
 
 YARN = {
@@ -101,6 +101,51 @@ def test_an_adapted_projection_is_not_absorbed(by_hook):
     wanted, cache = run(eager(model).generate, inputs), kvfold.for_model(model, "exact")
     with pytest.warns(UserWarning, match="cannot be absorbed"):
         assert_same_run(run(model.generate, inputs, cache), wanted)
+
+
+class Fp8Linear(torch.nn.Linear):
+    """As in DeepSeek's checkpoints: fp8 weights with scales, and inputs rounded to fp8 in blocks."""
+
+    def __init__(self, plain, input_scale=None):
+        super().__init__(plain.in_features, plain.out_features, bias=False)
+        self.scales, self.input_scale = plain.weight.detach().abs().amax(1, keepdim=True) / 448, input_scale
+        self.weight = torch.nn.Parameter((plain.weight / self.scales).to(torch.float8_e4m3fn), requires_grad=False)
+
+    def forward(self, x):
+        x = x.unflatten(-1, (-1, 8))
+        scale = self.input_scale or x.abs().amax(-1, keepdim=True) / 448
+        x = ((x / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
+        return x @ (self.weight.float() * self.scales).T
+
+
+@pytest.mark.parametrize(("family", "config"), [("deepseek_v3", LATENT), ("deepseek_v32", INDEXED)])
+def test_a_quantized_projection_is_absorbed(family, config):
+    oracle, inputs = eager(model := tiny(family, **config)), prompt(9, 12)
+    for ours, theirs in zip(model.model.layers, oracle.model.layers, strict=True):
+        ours.self_attn.kv_b_proj = packed = Fp8Linear(ours.self_attn.kv_b_proj)
+        theirs.self_attn.kv_b_proj.weight.data = packed.weight.float() * packed.scales
+    cache = kvfold.for_model(model, "exact")
+    assert_same_run(run(model.generate, inputs, cache, new=4), run(oracle.generate, inputs, new=4))
+    assert "delegated" not in cache.backend
+
+
+def test_a_projection_that_would_round_a_unit_vector_is_delegated():
+    model = deepseek(num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.kv_b_proj = Fp8Linear(attention.kv_b_proj, input_scale=1 / 67)
+    with pytest.warns(UserWarning, match="cannot be absorbed"):
+        run(model.generate, prompt(9), kvfold.for_model(model, "exact"), new=1)
+
+
+def test_a_lora_on_the_projection_is_absorbed_as_it_is_at_each_call():
+    model = pytest.importorskip("peft").get_peft_model(deepseek(), lora(target_modules=["kv_b_proj"])).eval()
+    oracle, inputs = eager(model), prompt(9, 12)
+    for _ in range(2):
+        cache = kvfold.for_model(model, "exact")
+        assert_same_run(run(model.generate, inputs, cache, new=3), run(oracle.generate, inputs, new=3))
+        assert "delegated" not in cache.backend
+        for x in (model, oracle):
+            x.base_model.disable_adapter_layers()
 
 
 def test_a_compiled_model():

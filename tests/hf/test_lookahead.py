@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import kvfold
+from families import INDEXED
 from kvfold import CacheError
 from kvfold.hf.graphs import runner
-from models import HYBRID, assert_same_run, prompt, run, tiny
+from models import HYBRID, assert_same_run, eager, prompt, run, tiny
 from oracle import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="test_graphs.py has the real replays")
@@ -70,6 +71,15 @@ def test_a_padded_batch_stops_early_and_goes_on(launches, model_type, config):
     for ours, theirs in zip(*runs, strict=True):
         assert_same_run(ours, theirs)
     assert sum(launches) >= 10
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_an_indexer_is_captured_again_when_it_must_reach_further(launches, monkeypatch, options):
+    monkeypatch.setattr("kvfold.hf.cache.step_state.LEAST_REACH", 16)
+    model, inputs = tiny("glm_moe_dsa", **INDEXED, indexer_types=["full", "shared"]), prompt(12, 5)
+    wanted = run(eager(model).generate, inputs, new=24, **options)
+    assert_same_run(run(replaying(model), inputs, cache := roomy(model), new=24, **options), wanted)
+    assert (cache.replays, cache.state.reach, any(launches)) == (22, 64, not options)
 
 
 def jump_after(model, length):

@@ -32,6 +32,7 @@ SUITES = {
     "sparse": Suite("kernels.sparse"),
     "load": Suite("generation.load"),
     "mla": Suite("kernels.mla"),
+    "indexer": Suite("generation.indexer"),
     "paging": Suite("kernels.paging"),
     "throughput": Suite("generation.throughput"),
     "compress": Suite("generation.compress"),

@@ -92,16 +92,17 @@ class LatentLayer(KVLayer):
     is_latent = True
 
 
-def read_rope(layer: KVLayer, positions: Tensor, first: int) -> Tensor:
-    """Return the rope channels from `first` on, at `positions` [batch, tokens]. Any that is not held gives zeros.
+def read_rope(layer: KVLayer, tokens: int, first: int) -> Tensor:
+    """Return the rope channels from `first` on, of each row's first `tokens` slots. An empty slot gives anything.
 
     A model with an indexer keeps that one's keys there, so a token's bytes still begin with its usual record.
     """
     storage, sequences = layer.store.view()
     rope = fields(storage.k.codes[:, 0], _record(storage.spec)).rope[..., first:]
-    is_held = positions < lengths_of(sequences)[:, 0]
-    slots = _slots(storage, sequences, torch.where(is_held, positions, 0)[:, None]).view_as(positions)
-    return rope[slots // rope.shape[1], slots % rope.shape[1]].masked_fill_(~is_held[..., None], 0)
+    if sequences.table is not None:
+        pages = sequences.table[:, 0, : -(-tokens // rope.shape[1])].clamp(0, len(rope) - 1)
+        rope = rope[pages].flatten(1, 2)
+    return rope[:, :tokens]
 
 
 def attend_picks(layer: KVLayer, q: Tensor, positions: Tensor, scale: float, sink_logits: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...errors import CacheError
-from ..cache.cache_layer import Handle, ModelLayer
+from ..cache.cache_layer import Handle
 from ..cache.masks import LazyMask
 from ..model.inputs import GENERATE_ONLY
 from . import mla
@@ -25,22 +25,23 @@ _MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 _NOT_ABSORBED = "latent attention whose up-projection cannot be absorbed"
 
 
-def reason_for(module: nn.Module, layer: ModelLayer, mask: Any, options: dict[str, Any]) -> str | None:
+def reason_for(module: nn.Module, handle: Handle, mask: Any, options: dict[str, Any]) -> str | None:
     """Return what the kernels do not cover in this call, or None if they cover it."""
+    layer = handle.layer
     if argument := _unknown_argument(options):
         return f"the attention argument {argument}"
     if not (isinstance(mask, LazyMask) and mask.is_causal and mask.window == layer.window and not layer.is_chunked):
         return "a mask that is not plainly causal"
-    if layer.is_latent and not (mla.can_absorb(module) and _is_plain_softmax(options) and layer.uses == 1):
+    if layer.is_latent and not (mla.can_absorb(module, handle.k) and _is_plain_softmax(options) and layer.uses == 1):
         return _NOT_ABSORBED
     return None
 
 
-def reason_for_picks(module: nn.Module, options: dict[str, Any]) -> str | None:
+def reason_for_picks(module: nn.Module, latent: Tensor, options: dict[str, Any]) -> str | None:
     """Do the same for a latent layer that attends an indexer's picks."""
     if argument := _unknown_argument(options):
         return f"the attention argument {argument}"
-    return None if mla.can_absorb(module) and options.get("softcap") is None else _NOT_ABSORBED
+    return None if mla.can_absorb(module, latent) and options.get("softcap") is None else _NOT_ABSORBED
 
 
 def attend_decoded(

@@ -53,13 +53,13 @@ def attention_forward(
     if positions is not None and not torch.compiler.is_compiling() and not ops.is_recording(device):
         layer.state.require_continuation(positions)
 
-    reason, weights = fallback.reason_for(module, layer, attention_mask, options), None
+    reason, weights = fallback.reason_for(module, handle, attention_mask, options), None
     if reason is not None or (layer.is_latent and mla.is_long_prompt(handle)):
         out, weights = fallback.attend_decoded(previous, module, q, handle, attention_mask, options, reason, device)
     else:
         scale = options.get("scaling")
         if layer.is_latent:
-            q, scale, value_projection = mla.absorb(module, q, v.shape[3], scale)
+            q, scale, value_projection = mla.absorb(mla.up_projection(module, k), q, v.shape[3], scale)
         arguments = q, k, v, padding, scale, options.get("softcap"), options.get("s_aux"), handle.uses == 0
         if custom_ops.is_traced():  # an opaque operator makes the same call when the compiled graph runs
             out = custom_ops.attend(layer, *arguments, width=(k if layer.is_latent else v).shape[3])

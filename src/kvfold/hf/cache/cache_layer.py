@@ -123,13 +123,11 @@ class ModelLayer(CacheLayerMixin):
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
     ) -> Tensor:  # fmt: skip
         """Pass an attention call to the `KVLayer`, and count its tokens. `mask` covers the padded length."""
-        state, is_recording = self.state, ops.is_recording(k.device)
+        state = self.state
         for observer in state.warm_up:
             observer.before_attention(self.index, (q, k, v, mask, scale, softcap, sink_logits, write_kv))
-        if is_recording:  # `prepare` does the counting
-            is_first, valid = False, state.replay_valid if mask is None else mask[:, -k.shape[2] :]
-        else:
-            is_first, valid = self._begin(k, mask, write_kv)
+        is_recording = ops.is_recording(k.device)
+        is_first, valid = self._begin(k, mask, write_kv, is_recording)
         arguments = q, k, v, valid, scale, softcap, sink_logits, write_kv, state.prompt
         try:
             if (pending := state.call.checkpoints) and write_kv:
@@ -142,7 +140,7 @@ class ModelLayer(CacheLayerMixin):
             if is_first:
                 state.cancel_step()
             raise
-        if write_kv and not is_recording:
+        if write_kv and not is_recording:  # `prepare` counts a replay's
             state.count_write(self.index, k.shape[2])
         for observer in state.warm_up:
             observer.after_attention(out)
@@ -190,18 +188,28 @@ class ModelLayer(CacheLayerMixin):
 
     def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         """Store and count a step's tokens, without attending. `mask` covers the padded length."""
-        is_first, valid = self._begin(k, mask, True)
+        state, is_recording = self.state, ops.is_recording(k.device)
+        for observer in state.warm_up:
+            observer.before_attention(self.index, ())
+        is_first, valid = self._begin(k, mask, True, is_recording)
         try:
             self.layer.append(k, v, valid)
         except CacheError:
             if is_first:
-                self.state.cancel_step()
+                state.cancel_step()
             raise
-        self.state.count_write(self.index, k.shape[2])
+        if not is_recording:
+            state.count_write(self.index, k.shape[2])
+        for observer in state.warm_up:
+            observer.after_attention(k)
 
-    def _begin(self, k: Tensor, mask: Tensor | None, write_kv: bool) -> tuple[bool, Tensor | None]:
+    def _begin(
+        self, k: Tensor, mask: Tensor | None, write_kv: bool, is_recording: bool = False
+    ) -> tuple[bool, Tensor | None]:
         """Begin a step if this call is its first. Return whether it is, and which of the step's tokens are real."""
         state, is_first = self.state, False
+        if is_recording:
+            return False, state.replay_valid if mask is None else mask[:, -k.shape[2] :]
         if self.index == 0:
             # Layers that share the first one's keys call it again within the step, and the last of them writes.
             is_first = not (state.unwritten and self.uses_left and write_kv == (self.uses_left == 1))

@@ -20,7 +20,7 @@ from ..model import fingerprint, inputs, recurrent
 from .cache_layer import ModelLayer
 from .hybrid_layer import HybridLayer
 from .serialization import snapshot
-from .step_state import Call, StepState, changing_unless_refused
+from .step_state import Call, StepState, changing_unless_refused, reach_of
 
 
 @torch.library.custom_op("kvfold::padded_length", mutates_args=["layer_id"], tags=(torch.Tag.cudagraph_unsafe,))
@@ -165,6 +165,8 @@ class ModelCache(RowMethods, TransformersCache):
             self.publish_length()
             state.step_start = state.padded_length
             self.count_written(tokens)
+            if self.attention_layers[0].is_indexed and state.reach != reach_of(state.padded_length):
+                state.reach, moved = reach_of(state.padded_length), True
         return moved
 
     def reset(self) -> None:

@@ -20,10 +20,16 @@ from ..planner import Plan, Setting
 from .checkpoints import Checkpoint
 from .token_history import TokenHistory, joined
 
+LEAST_REACH = 4096
 _WAY_ON = (
     "To go on, pass the ids and mask of the whole conversation to kvfold.generate, which skips what is cached; "
     "or reset() the cache."
 )
+
+
+def reach_of(length: int) -> int:
+    """Return how many keys an indexer scores in a CUDA graph, which serves until the cache is longer than that."""
+    return max(1 << (length - 1).bit_length(), LEAST_REACH)
 
 
 class changing_unless_refused(changing):
@@ -128,11 +134,17 @@ class StepState:
         self.ahead_mark = DirtyFlag()  # from the launch of a step that `generate()` has yet to ask for, to its count
         self.delegated = 0  # attention calls that went to the model's own attention
         self.delegation_reasons: list[str] = []
+        self.reach: int | None = None  # with an indexer, the `reach_of` the length that was last prepared
         self.reset()
 
     @property
     def padded_length(self) -> int:
         return self.counts[0]
+
+    @property
+    def epochs(self) -> list[int | None]:
+        """What must be as it was at a CUDA graph's capture."""
+        return [*(layer.store.epoch for layer in self.layers), self.reach]
 
     def reset(self) -> None:
         self.counts = [0] * len(self.layers)  # each layer's padded length

@@ -107,9 +107,9 @@ class AsyncReplay:
 
     def _is_routine(self, recording: Recording) -> bool:
         """Tell whether the step needs nothing from the host: no growth, page, eviction or refusal."""
-        layers, most = self.state.layers, self.state.max_tokens
-        has_room = most is None or self.state.padded_length < most
-        return has_room and all(map(is_ready, layers)) and recording.epochs == [x.store.epoch for x in layers]
+        state = self.state
+        has_room = all(most is None or state.padded_length < most for most in (state.max_tokens, state.reach))
+        return has_room and all(map(is_ready, state.layers)) and recording.epochs == state.epochs
 
 
 class _LaunchingCriteria(StoppingCriteriaList):

@@ -64,7 +64,7 @@ class Recording:
     valid: Tensor | None  # false makes a replay's token padding, which changes nothing
     program: Program | None = None
     graph: Any = None
-    epochs: list[int] = field(default_factory=list)
+    epochs: list[int | None] = field(default_factory=list)
     output_type: Any = None
     outputs: dict[str, Any] = field(default_factory=dict)
     cache_field: str = ""
@@ -97,12 +97,13 @@ class GraphRunner:
             self.give_up("its recurrent layers keep their past for drafts")
         elif not attention_name(cache.state.config).startswith(PREFIX):
             self.give_up("it does its own attention")
-        elif cache.attention_layers[0].is_indexed:
-            self.give_up("its indexer reads more keys at each step")
         elif model.training:
             self.give_up("it is in training mode")
         elif hooks and (self.heeds_hooks or self.compiles):
             self.give_up("it has forward hooks")
+        elif self.compiles and cache.attention_layers[0].is_indexed:
+            warn_once(model, "its indexer reads more keys as the cache grows", COMPILING)
+            self.compiles, self.is_off = False, not self.is_cuda
         elif self.compiles:  # a program outlives the cache, and so must notice more
             self.settings.append([(x.shape, x.dtype) for x in self.weights])
 
@@ -150,8 +151,7 @@ class GraphRunner:
             # `prepare` counts the tokens that only the replay writes.
             with changing_unless_refused(self.cache.state.outer_mark):
                 self.cache.prepare(tokens)
-                epochs = [layer.store.epoch for layer in self.cache.state.layers]
-                if recording.epochs != epochs:
+                if recording.epochs != (epochs := self.cache.state.epochs):
                     self._capture(recording, maskless)
                     recording.epochs = epochs
                 if recording.valid is not None:  # an interrupt may have left it false
