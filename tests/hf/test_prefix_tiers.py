@@ -11,6 +11,7 @@ import sqlite3
 import threading
 import time
 import warnings
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -27,7 +29,7 @@ import kvfold
 from families import IMAGE, adapted, llava, qwen_vl, whole, with_image
 from kvfold import CacheError, PrefixCache
 from kvfold.hf.model.fingerprint import Fingerprint
-from kvfold.hf.prefix_cache import blocks, folder, transfer
+from kvfold.hf.prefix_cache import blocks, folder, keys, transfer
 from kvfold.hf.prefix_cache.entry import Entry
 from kvfold.hf.prefix_cache.index import ID
 from models import assert_same_run, run, tiny
@@ -359,6 +361,20 @@ def test_a_full_disk_costs_a_miss_and_one_warning(tmp_path, monkeypatch):
     ask(seeded_text(0), 299)
 
 
+def test_a_stopped_writer_is_waited_for_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "WRITER_WAIT", 0.01)
+    monkeypatch.setattr(folder, "FileLock", lambda path, wait, **x: waits.append(wait) or FileLock(path, wait, **x))
+    ask, waits = Asker(tiny(), prefix_cache=on_disk(tmp_path)), []
+    with FileLock(tmp_path / folder.NAME / "lock"), pytest.warns(UserWarning, match="lock"):
+        for _ in range(2):
+            ask(seeded_text(0, 20), 0, new=1)
+            ask.switch.flush()
+    for reused in (0, 19):
+        ask(seeded_text(0, 20), reused, new=1)
+        ask.switch.flush()
+    assert waits[:4] == [0.01, 0, 0, 0.01]
+
+
 def test_the_folder_is_private_and_only_clear_empties_it(tmp_path):
     ask, own = Asker(tiny(), prefix_cache=(store := on_disk(tmp_path, device="9MB"))), tmp_path / folder.NAME
     theirs = {tmp_path / "notes.safetensors", own / "notes.safetensors"}
@@ -403,6 +419,14 @@ def test_version_1_folders_still_serve(kind, tmp_path, monkeypatch):
     logits = run(model.generate, whole(wanted["ids"]), new=1).logits[0]
     assert switch.last.reused_tokens == 200
     torch.testing.assert_close(logits, wanted[kind], atol=5e-3, rtol=0)  # back ends round in their own ways
+
+
+def test_settings_keep_the_keys_that_version_1_folders_have():
+    """A new field, or a new name, in a setting's `repr` would make every stored prefix miss."""
+    kinds = [{}, {"policy": kvfold.Auto(100), "profile": False}, {"sparse": kvfold.Sparse()}]
+    kinds += [{"prefill": kvfold.SparsePrefill()}, {"max_tokens": 400}]
+    found = [keys.settings_of(kvfold.for_model(tiny(), "int4", **x).core) for x in kinds]
+    assert [zlib.crc32(x.encode()) for x in found] == [2912886995, 1677614052, 3389321292, 1907235788, 4065030141]
 
 
 SEQUENCES = st.lists(st.integers(255, 257), min_size=1, max_size=5)
@@ -573,6 +597,6 @@ def test_on_a_gpu_that_has_no_room_a_call_waits_for_its_download(cause, monkeypa
     options = {"max_bytes": "9MB", "max_tokens": 400} if cause == "max_bytes" else {}
     switch = kvfold.enable(model := tiny(), "exact", prefix_cache=PrefixCache(host="9MB"), **options)
     first = run(model.generate, whole(seeded_text(0)), new=1)
-    assert len(copied) == 3
+    assert len(copied) == 3 + len(switch.last.core)  # the pages, and the rest of each layer
     assert_same_run(run(model.generate, whole(seeded_text(0)), new=1), first, 5e-4)
     assert switch.last.reused_tokens == 299

@@ -23,7 +23,7 @@ MOST_WAITING_BYTES, MOST_WAITING_ENTRIES = 2**31, 32
 
 
 class Write(NamedTuple):
-    """It holds only copies, in ordinary host memory. So its thread never calls CUDA, nor reads a cache."""
+    """It holds only copies, in ordinary host memory. So a slow disk holds no GPU memory, and no cache."""
 
     entry: Entry
     pages: dict[str, Tensor]
@@ -91,8 +91,8 @@ class DiskTier:
         with self._tolerating():
             held = max(held, self.folder.count_held(entry.pages))
         own = dict(zip(entry.pages[held:], map(download.to_host, pages(entry, held)), strict=True))
-        write = Write(source.scrubbed(entry), own)
-        download.start()  # after the entry's own copies, which would wait behind it
+        write = Write(source.scrubbed(entry, download.to_host), own)
+        download.start()
 
         def work() -> None:
             try:

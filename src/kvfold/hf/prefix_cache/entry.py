@@ -20,7 +20,7 @@ from ..model.config import layer_devices
 from . import blocks
 from .blocks import PAGE
 from .index import ID
-from .transfer import Reader
+from .transfer import Move, Reader, packed
 
 
 @dataclass(eq=False)
@@ -72,14 +72,11 @@ class Entry:
             return self
         return self.cut(room // self.token_bytes) if self.is_append_only and room >= self.token_bytes else None
 
-    def copy(self, device: str | None = None) -> Self:
-        """Copy the tensors, to `device` if one is given."""
-
-        def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: x.detach().to(device or x.device, copy=True) for name, x in tensors.items()}
-
-        states, layers = {i: copied(x) for i, x in self.recurrent.items()}, [x.copy(device) for x in self.layers]
-        return replace(self, layers=layers, recurrent=states, per_sequence=copied(self.per_sequence))
+    def copy(self, move: Move | None = None) -> Self:
+        """Copy the tensors, and `move` the copies."""
+        layers = [x._replace(tensors=packed(x.tensors, move)) for x in self.layers]
+        states = {index: packed(x, move) for index, x in self.recurrent.items()}
+        return replace(self, layers=layers, recurrent=states, per_sequence=packed(self.per_sequence, move))
 
     def to_file(self) -> Saved:
         tensors = {f"layers.{i}.{name}": x for i, layer in enumerate(self.layers) for name, x in layer.tensors.items()}
@@ -123,15 +120,14 @@ class Source(NamedTuple):
         """Yield copies of the entry's pages, from the one at `first` on."""
         return blocks.gather(append_only(self.cache), self.row, first * PAGE, entry.length)
 
-    def scrubbed(self, entry: Entry) -> Entry:
-        """Copy the entry to the host, without what earlier calls left in the cache's memory."""
-        own, layers = slice(self.row, self.row + 1), enumerate(zip(entry.layers, self.cache.core, strict=True))
-        masks: state_dict.Masks = {}
-        states = [
-            state.copy("cpu") if index in self.copied else state_dict.scrubbed(state, layer.store, own, masks=masks)
-            for index, (state, layer) in layers
-        ]
-        return replace(replace(entry, layers=[]).copy("cpu"), layers=states)
+    def scrubbed(self, entry: Entry, move: Move) -> Entry:
+        """Copy the entry as `Entry.copy` does, without what earlier calls left in the cache's memory."""
+        own, masks, layers = slice(self.row, self.row + 1), state_dict.Masks(), []
+        for index, (state, layer) in enumerate(zip(entry.layers, self.cache.core, strict=True)):
+            if index not in self.copied:
+                state = state_dict.scrubbed(state, layer.store, own, layer.store.require_spec("This").device, masks)
+            layers.append(state._replace(tensors=packed(state.tensors, move)))
+        return replace(replace(entry, layers=[]).copy(move), layers=layers)
 
 
 Pages = Callable[[Entry, int], Iterator[Tensor]]  # as `Source.pages`

@@ -74,6 +74,7 @@ class Folder:
     def __init__(self, path: Path, limit: int) -> None:
         self.path, self.limit = path / NAME, limit
         self._index, self._drafts = self.path / "index.sqlite", self.path / "drafts"
+        self._wait = WRITER_WAIT
 
     def make(self) -> None:
         """Make the folder unless it is there, and see that only its owner can enter it."""
@@ -220,7 +221,10 @@ class Folder:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self.make()
-        with FileLock(self.path / "lock", WRITER_WAIT, mode=0o600):
+        # After one wait in vain there is none until the lock is free, or a stopped writer would hold up every write.
+        wait, self._wait = self._wait, 0
+        with FileLock(self.path / "lock", wait, mode=0o600):
+            self._wait = WRITER_WAIT
             shutil.rmtree(self._drafts, ignore_errors=True)  # what a killed writer left
             self._drafts.mkdir(0o700)
             try:

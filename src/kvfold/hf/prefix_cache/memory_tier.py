@@ -57,10 +57,10 @@ class MemoryTier:
             if self.below is not None and (part := oldest.within(self.below.limit)):
                 self.below.add(part, self._pages_of(oldest), download)
             self._remove(oldest)
-        is_host = self.name == "host"
-        own = map(download.to_host, pages(entry, held)) if is_host else pages(entry, held)
+        move = download.to_host if self.name == "host" else None
+        own = map(move, pages(entry, held)) if move else pages(entry, held)
         self.pages.update(zip(entry.pages[held:], own, strict=True))
-        self.entries[key, entry.ids] = entry.copy("cpu" if is_host else None)
+        self.entries[key, entry.ids] = entry.copy(move)
         self._indices.setdefault(key, Index()).add(entry.ids, entry.shortest)
         self.nbytes += needed
 

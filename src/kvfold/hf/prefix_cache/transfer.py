@@ -6,8 +6,8 @@ it is slow to allocate, cannot be swapped, and is never given back.
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
@@ -20,10 +20,12 @@ from .. import memory
 
 # A page is uint8 [tokens, bytes of a token]. A reader fills an array of that shape, and tells whether it could.
 Reader = Callable[[np.ndarray], bool]
+Move = Callable[[Tensor], Tensor]  # as `Download.to_host`
 
 MOST_THREADS, MOST_PINNED_BYTES = 8, 2**27
-# Less than this is copied sooner than a thread starts.
-LEAST_THREAD_BYTES = 2**20
+PIECE_BYTES = 2**23  # the most that a download copies at once
+# Less than this is not worth a thread, and the allocation of its buffer.
+LEAST_THREAD_BYTES = 2**23
 # A download may keep this share of a GPU's free memory. Where nothing may be kept, it goes in steps of so many bytes.
 FREE_SHARE, STEP_BYTES = 0.25, 2**28
 
@@ -72,9 +74,21 @@ def upload(pages: Sequence[Tensor | Reader], targets: Sequence[Tensor]) -> bool:
             target.copy_(page)
         else:
             jobs.append(partial(_upload, page, target, stream))
-    workers = Workers(jobs, _threads_for(len(jobs), targets[0].nbytes) - 1)
+    workers = Workers(jobs, _threads_for(len(jobs), len(jobs) * targets[0].nbytes) - 1)
     workers.work()
     return workers.wait(raises=True)
+
+
+def packed(tensors: Mapping[str, Tensor], move: Move | None = None) -> dict[str, Tensor]:
+    """Copy tensors into one run of bytes on each device, so that they `move` in one piece. Return views of that."""
+    by_device, copies = defaultdict[torch.device, dict[str, Tensor]](dict), dict[str, Tensor]()
+    for name, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # which keeps each aligned
+        by_device[x.device][name] = x.detach().contiguous()
+    for group in by_device.values():
+        run = torch.cat([x.as_strided([x.numel()], [1]).view(torch.uint8) for x in group.values()])
+        parts = (move(run) if move else run).split([x.nbytes for x in group.values()])
+        copies |= {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(group.items(), parts, strict=True)}
+    return copies
 
 
 class Download:
@@ -90,14 +104,17 @@ class Download:
         self._queued_bytes, self._started = 0, list[Workers]()
 
     def to_host(self, page: Tensor) -> Tensor:
-        """Return the tensor that will have a page's bytes, which must not change. A page on the host is not copied."""
+        """Return the host's tensor that will have these contiguous bytes. They must not change, and may be it."""
         if not page.is_cuda:
             return page.cpu()
         if self._room < 0:
             is_safe = self._may_hold and not torch.version.hip  # see `_download`
             self._room = memory.free_bytes(page.device) * FREE_SHARE if is_safe else 0
         host = np.empty(page.shape, np.uint8)  # unlike PyTorch, NumPy asks for huge pages, which fill much faster
-        self._queued.append((page, host))
+        ours, theirs = page.view(-1), host.reshape(-1)
+        self._queued += [
+            (ours[x : x + PIECE_BYTES], theirs[x : x + PIECE_BYTES]) for x in range(0, len(ours), PIECE_BYTES)
+        ]
         self._queued_bytes += page.nbytes
         if self._queued_bytes > max(self._room, STEP_BYTES):
             self.start()
@@ -109,7 +126,7 @@ class Download:
             return
         for device in {page.device for page, _ in self._queued}:
             _side_stream(device).wait_stream(torch.cuda.current_stream(device))
-        threads = _threads_for(len(self._queued), self._queued[0][0].nbytes)
+        threads = _threads_for(len(self._queued), self._queued_bytes)
         self._started.append(workers := Workers([partial(_download, *x) for x in self._queued], threads))
         must_wait, self._queued, self._queued_bytes = self._queued_bytes > self._room, [], 0
         if must_wait:
@@ -145,10 +162,10 @@ def _buffer_for(page: Tensor) -> Tensor:
     return torch.empty(page.shape, dtype=torch.uint8, device="cpu", pin_memory=page.is_cuda)
 
 
-def _threads_for(pages: int, page_bytes: int) -> int:
+def _threads_for(jobs: int, nbytes: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    useful = min(pages, pages * page_bytes // LEAST_THREAD_BYTES)
-    return max(min(useful, cores, MOST_THREADS, MOST_PINNED_BYTES // page_bytes), 1)
+    buffers = MOST_PINNED_BYTES * jobs // max(nbytes, 1)
+    return max(min(jobs, nbytes // LEAST_THREAD_BYTES, cores, MOST_THREADS, buffers), 1)
 
 
 @cache

@@ -146,7 +146,7 @@ def scrubbed(
             x = tensors[name]
             (x.transpose(1, 2) if kv.token_major else x).masked_fill_(dead[..., None], 0)
     if "key_exact" in tensors:
-        key = kv, store.capacity, store.geometry.pinned, store.even_heads, str(tensors["counters"].tolist())
+        key = kv, device, store.capacity, store.geometry.pinned, store.even_heads, str(tensors["counters"].tolist())
         if key not in masks:
             dead = reading.if_held(residual_positions(kv, store.view()[1]), store)[rows] < 0
             masks[key] = dead.expand(tensors["key_exact"].shape[:3]).to(device).nonzero()
