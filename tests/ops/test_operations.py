@@ -9,8 +9,10 @@ from kvfold import Format, ops
 from kvfold.formats.stats import neutral_stats
 from kvfold.ops import pages, reference
 from kvfold.ops.attention import attend
-from kvfold.ops.state import GAIN, MEAN, Bounds, Chunk, Ragged, Sequences, Softmax, Spec
+from kvfold.ops.flash import Flash
+from kvfold.ops.state import GAIN, MEAN, Bounds, Chunk, FlatKeys, Ragged, Sequences, Softmax, Spec
 from oracle import DEVICE, assert_close, relative_error
+from varlen import flash_attn_varlen_func
 
 HEADS, GROUP, PAGE, SLOTS = 2, 2, 16, 7
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -147,6 +149,33 @@ def test_one_flat_batch_of_steps_drafts_and_prefill_chunks(
     engine.check([1, 0, 5, 1], **options)
     engine.assert_holds_what_was_written(error)
     assert stats is None or torch.equal(stats, before)
+
+
+@pytest.mark.parametrize(
+    ("format", "dim", "dtype", "window", "most_bytes"), [("int4", 128, BF16, 0, 2**20), ("k8v4", 24, F32, 20, 1)]
+)
+def test_a_callers_flash_attention_gets_the_history_and_the_chunk_end_to_end(
+    backend, monkeypatch, format, dim, dtype, window, most_bytes
+):
+    monkeypatch.setattr("kvfold.ops.flash.FLASH_BYTES", most_bytes)
+    engine, lengths, counts = Engine(backend, format, 3, dim, dtype, HEADS, window), [70, 0, 9], [33, 18, 2]
+    engine.fill([[x] * HEADS for x in lengths])
+    sizes = [min(held, window - 1 if window else held) + count for held, count in zip(lengths, counts, strict=True)]
+    keys, ends = FlatKeys(ints([0, *accumulate(sizes)]), sum(sizes), max(sizes)), ints([0, *accumulate(counts)])
+    (q, k, v), sinks, heads = engine.tokens(sum(counts)), torch.randn(HEADS * GROUP).to(DEVICE), []
+
+    def kernel(q, k, v, out, softmax):
+        heads.append(k.shape[1])
+        flash_attn_varlen_func(
+            q, k, v, max(counts), ends, keys.most, keys.starts, out=out, causal=True, softmax_scale=softmax.scale,
+            window_size=window and [window - 1, 0], softcap=0, s_aux=softmax.sink_logits, num_splits=1, fa_version=3,
+        )  # fmt: skip
+
+    chunk, softmax = Chunk.flat(q, k, v, Ragged.of(counts, DEVICE)), Softmax(dim**-0.5, None, sinks, False)
+    flash = Flash(kernel, keys, torch.full_like(chunk.q, torch.nan))
+    out, _ = attend(engine.backend, engine.storage, engine.sequences, chunk, softmax, Bounds(), False, flash=flash)
+    assert out is flash.out and heads == ([1, 1] if most_bytes == 1 else [2])
+    assert_close(out[0].transpose(0, 1), engine.oracle(q, k, v, counts, sink_logits=sinks)[0])
 
 
 def test_lengths_that_the_caller_keeps_and_broadcasts(backend):

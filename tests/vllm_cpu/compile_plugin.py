@@ -12,13 +12,15 @@ from vllm.utils import torch_utils
 
 from compile_only import compile_instead_of_launching
 from kvfold import Format, ops
+from kvfold.ops.blocks import Prefill
 from kvfold.ops.state import Softmax
+from kvfold.vllm import flash, prefill
 from kvfold.vllm.attention import KvfoldAttention
 from kvfold.vllm.batch import BatchBuilder
 from kvfold.vllm.memory import BLOCK_SIZE, LayerMemory, spec_of, token_bytes
 from kvfold.vllm.slots import Slots
 
-HEADS, DIM, SLOTS = 8, 128, 8
+HEADS, DIM, SLOTS, LONGEST = 8, 128, 8, 140000
 
 
 def main():
@@ -34,11 +36,15 @@ def main():
             static_forward_context={"": SimpleNamespace(impl=impl, sliding_window=None)}
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=SLOTS),
-        model_config=SimpleNamespace(dtype=torch.bfloat16),
+        model_config=SimpleNamespace(dtype=torch.bfloat16, max_model_len=LONGEST),
+        additional_config={"kvfold_sparse_prefill": True},
         num_speculative_tokens=0,
     )
     builder, seen = BatchBuilder(SimpleNamespace(num_kv_heads=HEADS, head_size=DIM), [""], config, cpu), set()
-    table = torch.zeros(SLOTS, 129, dtype=torch.int32)
+    table = torch.zeros(SLOTS, -(-LONGEST // BLOCK_SIZE), dtype=torch.int32)
+    impl.config, impl.num_heads, impl.prefill_method = config, 4 * HEADS, prefill.Method(3, Prefill(16384, 1))
+    flash.attend = lambda *arguments: None
+    prefill.warm_up(impl, blocks)
 
     def run(counts, held=None):
         held = held or [1000] * len(counts)
@@ -53,6 +59,9 @@ def main():
     for counts in [1, 1, 1, 50, 300], [1, 1, 2], [1, 1, 1, 5, 16], [1] * 8:
         run(counts)
     run([20, 30, 41], [0, 30000, 0])  # in two groups, of which one is gathered
+    impl.slots.sparse_ends[:] = LONGEST
+    for count, held in (2048, 0), (1000, 256), (640, 30000), (129, 139001):
+        run([1, 1, 1, 1, count], [5, 5, 5, 5, held])
     builder.drafts = 3
     for counts in [4] * 4, [4, 2, 1], [4, 4, 3, 50]:
         run(counts)

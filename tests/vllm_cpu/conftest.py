@@ -18,6 +18,16 @@ os.environ |= {
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def flash_attention(monkeypatch):
+    """Prefills take a GPU's path. A test that gives the returned mock a `return_value` of None gets kvfold's own."""
+    from varlen import flash_attn_varlen_func
+
+    monkeypatch.setattr("kvfold.vllm.flash._varlen_function", lambda: flash_attn_varlen_func)
+    monkeypatch.setattr("kvfold.vllm.flash.version_for", version := mock.Mock(return_value=3))
+    return version
+
+
 @pytest.fixture
 def start(tmp_path_factory):
     """Starts an `Engine` for a transformers model, and stops it after the test."""

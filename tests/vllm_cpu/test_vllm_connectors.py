@@ -114,6 +114,10 @@ def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_
     assert "blocks of another profile" in log.text
     stranger.check(text(300))
     stop(stranger)
+    sparse = engine_with({"additional_config": same["additional_config"] | {"kvfold_sparse_prefill": True}})
+    (result,) = sparse.llm.generate({"prompt_token_ids": prompt}, sparse.sampling(4), use_tqdm=False)
+    assert result.outputs[0].finish_reason == "error"
+    stop(sparse)
     engine_with(other, "recompute").check(prompt, prompt[:590] + text(5))
 
 

@@ -70,14 +70,20 @@ def test_streaming_input_goes_on_with_its_own_exact_tokens(start, batches, chang
 
 
 def test_a_long_history_is_decoded_apart_from_the_other_prefills_of_its_step(start, monkeypatch):
-    monkeypatch.setattr("kvfold.vllm.prefill.SEGMENT_BYTES", 256 * 256)  # 256 tokens of one request
+    monkeypatch.setattr("kvfold.vllm.prefill_groups.SEGMENT_BYTES", 256 * 256)  # 256 tokens of one request
     engine, long, short, decoded = start(tiny(num_hidden_layers=1), max_num_seqs=6), text(900), text(330), []
     engine.answer(long, short, new=1)
-    unpack = reference.unpack
-    monkeypatch.setattr(reference, "unpack", lambda *x: (decoded.append(x[2].shape[::2]), unpack(*x))[1])
+    unpack = reference.unpack_flat
+    monkeypatch.setattr(reference, "unpack_flat", lambda *x: (decoded.append((x[3].total, x[4])), unpack(*x))[1])
     # vLLM sorts a step by the size of its chunks, so here no group's rows are neighbours.
     engine.check(text(70), short, long[:768] + text(80), text(90), short[:256] + text(100), text(120))
-    assert decoded == [(1, 768), (2, 256)]
+    assert decoded == [(768 + 80, range(2)), (330 + 356, range(2))]
+    # Past the most that is decoded at once, requests and then heads take turns.
+    for module in ("vllm.prefill_groups", "ops.flash"):
+        monkeypatch.setattr(f"kvfold.{module}.FLASH_BYTES", 400 * 256)
+    decoded.clear()
+    engine.check(short, long[:768] + text(80), short[:256] + text(100))
+    assert decoded == [(848, range(1)), (848, range(1, 2)), (330, range(2)), (356, range(2))]
 
 
 @pytest.mark.parametrize(("layout", "size"), [("BLHNC", 256), ("LBHNC", 512)])
@@ -182,8 +188,11 @@ def test_sliding_windows_with_softcap(start, window, options):
     assert engine.check(prompt)[0].cached == 512
 
 
-def test_sink_logits(start):
+@pytest.mark.parametrize(("version", "name"), [(3, "vLLM's FlashAttention-3"), (None, "kvfold's own attention")])
+def test_sink_logits(start, flash_attention, log, version, name):
+    flash_attention.return_value = version
     model = tiny("granite_swa", sliding_window=100, layer_types=MIXED, attention_multiplier=0.25)
     for layer in model.model.layers:
         layer.self_attn.sinks.data = torch.tensor([6.0, 2.0, 4.0, -1.0])
-    start(model, max_num_batched_tokens=200).check(text(30), text(300))
+    start(model, max_num_batched_tokens=200).check(text(30), text(300), text(420))
+    assert f"2 layers prefill with {name}." in log.text

@@ -87,6 +87,22 @@ def test_serve_adds_its_flags_to_the_users(served, tmp_path):
         assert given.additional_config == {"a": 1, "kvfold_profile": str(profile)}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "settings", "chunk"),
+    [
+        ("--sparse auto --sparse-prefill", {"kvfold_sparse": "auto", "kvfold_sparse_prefill": "auto"}, 17408),
+        ("--sparse 2048 --additional-config.a 1", {"kvfold_sparse": 2048, "a": 1}, None),
+        ("--sparse-prefill --additional-config.kvfold_sparse_prefill=512", {"kvfold_sparse_prefill": 512}, 17408),
+        ('--additional-config {"kvfold_sparse_prefill":512}', {"kvfold_sparse_prefill": 512}, 17408),
+        ("--sparse-prefill --max-num-batched-tokens 4096", {"kvfold_sparse_prefill": "auto"}, 4096),
+        ("--sparse-prefill --no-enable-chunked-prefill", {"kvfold_sparse_prefill": "auto"}, None),
+    ],
+)
+def test_serve_turns_sparse_attention_on_with_long_chunks(served, arguments, settings, chunk):
+    given, _ = served("model", "--no-profile", *arguments.split())
+    assert (given.additional_config, given.max_num_batched_tokens) == (settings, chunk)
+
+
 def test_serve_keeps_the_options_in_a_config_file(served, tmp_path):
     (profile := tmp_path / "profile").write_text("read by vLLM's workers")
     (file := tmp_path / "vllm.yaml").write_text(
@@ -120,6 +136,7 @@ def test_serve_stops_if_it_cannot_calibrate(command, served, tmp_path):
         (["model", "--kv-cache-dtype", "fp8"], "kvfold_int4, kvfold_k8v4, kvfold_int8, not fp8"),
         (["model", "--attention-backend", "FLASHINFER"], "leave out --attention-backend FLASHINFER"),
         (["model", "--additional-config", "[1]"], "must be a JSON object"),
+        (["model", "--sparse", "4"], "kvfold_sparse: A sparse budget"),
         (["model", "--config", "missing.yaml"], "Cannot read --config missing.yaml"),
         (["model", "--profile", "missing"], "missing"),
     ],

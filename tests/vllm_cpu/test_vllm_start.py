@@ -46,6 +46,10 @@ def test_another_models_profile_is_refused(start, tmp_path):
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": None, "first_k_dense_replace": 2, "num_key_value_heads": 4}
 
 
+def extra(**settings):
+    return {"additional_config": settings}
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
@@ -59,6 +63,12 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": None, "first_k_dense_replace": 2, "
         ({}, {"kv_cache_dtype": "auto"}, "--kv-cache-dtype of kvfold_int4, kvfold_k8v4, kvfold_int8"),
         ({}, {"kv_cache_dtype_skip_layers": ["1"]}, "in every layer"),
         ({}, {"block_size": 128}, "multiple of 256, not 128"),
+        ({}, extra(kvfold_sparse_prefil=True), "has kvfold_sparse_prefil, and kvfold knows only"),
+        ({}, extra(kvfold_sparse_prefill="yes"), "kvfold_sparse_prefill must be .* not 'yes'"),
+        ({}, extra(kvfold_sparse_prefill=100), "kvfold_sparse_prefill: .* 256"),
+        ({}, extra(kvfold_sparse_prefill=True) | {"max_num_batched_tokens": 128}, "Raise --max-num-batched-tokens"),
+        ({}, extra(kvfold_sparse_prefill=True) | {"runner": "pooling"}, "A pooling model"),
+        ({"model_type": "mistral", "sliding_window": 64}, extra(kvfold_sparse_prefill=True), "Every .* has a window"),
         ({"attention_chunk_size": 64}, {}, "support chunked local attention"),
         ({"model_type": "bloom"}, {}, "support ALiBi"),
     ],
@@ -135,8 +145,14 @@ def test_the_entry_point_loads_nothing_more_of_kvfold():
 
 @pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks_each_take_their_own_part_of_the_profile(start, tmp_path, ranks):
-    options, prompt = profile_of(with_outliers(), tmp_path / "profile"), text(300)
-    one, two = (start(with_outliers(), "int4", **options, **{ranks: count}) for count in (1, 2))
+    """They also draw for a long prompt as one does."""
+    model = with_outliers(max_position_embeddings=2048)
+    options, prompt = profile_of(model, tmp_path / "profile"), text(300)
+    options["additional_config"]["kvfold_sparse_prefill"] = 256
+    options |= {"max_model_len": 2048, "max_num_batched_tokens": 2048}
+    one, two = (start(model, "int4", **options, **{ranks: count}) for count in (1, 2))
+    long = text(1900)
+    torch.testing.assert_close(*(x.answer(long, new=1)[0].logprobs for x in (one, two)), atol=1e-3, rtol=0)
     for alone, shared in zip(
         *(x.answer(prompt, prompt[:280] + prompt[:40], prompt[:20]) for x in (one, two)), strict=True
     ):

@@ -374,11 +374,14 @@ def serve(
         typer.Option(help="Key statistics, from kvfold.calibrate.", metavar="FILE", show_default="the stored one"),
     ] = None,
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Only rotate keys, which is less accurate.")] = False,
+    sparse: SparseBudget = None,
+    sparse_prefill: SparsePrefill = False,
 ) -> None:
     """Run vllm serve with an int4 cache. All other arguments are vLLM's, such as --kv-cache-dtype kvfold_int8."""
     from . import serving
 
-    serving.run(model, context.args, inputs.check_profile(profile, no_profile))
+    budget = None if sparse is None else inputs.check_sparse(sparse, sparse_prefill, False, None, None) or "auto"
+    serving.run(model, context.args, inputs.check_profile(profile, no_profile), budget, sparse_prefill)
 
 
 @app.command()

@@ -10,15 +10,19 @@ from typing import NoReturn
 import typer
 
 from ..errors import CacheError
-from ..vllm.plugin import FORMATS, PROFILE, auto_class, require_version
+from ..vllm.plugin import FORMATS, PROFILE, SPARSE, SPARSE_PREFILL, auto_class, require_version
+from ..vllm.settings import read_settings
 from .inputs import ProfileSource
 
 # Each request slot has exact tokens of its own. vLLM's 1,024 slots on a large GPU would take 9 GB for an 8B model.
 DEFAULTS = {"--attention-backend": "CUSTOM", "--kv-cache-dtype": "kvfold_int4", "--max-num-seqs": "256"}
-EXTRA = "--additional-config"
+# Each chunk of a sparse prefill decodes the whole history, so it wants long ones: 16K, and room for decode steps.
+SPARSE_DEFAULTS = {"--max-num-batched-tokens": "17408"}
+EXTRA, NO_CHUNKS = "--additional-config", "--no-enable-chunked-prefill"
 
 
-def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
+def run(model: str, arguments: list[str], source: ProfileSource, sparse: int | str | None, prefill: bool) -> NoReturn:
+    """Serve `model`. `arguments` are vLLM's, and `sparse` is "auto" or a budget."""
     if model.startswith("-"):
         raise CacheError(f"The model comes first, as in: kvfold serve MODEL {model} ...")
     given = _read(arguments)
@@ -29,14 +33,23 @@ def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
     if (backend := given.get("--attention-backend", "CUSTOM")).upper() != "CUSTOM":
         raise CacheError(f"kvfold is the attention back end, so leave out --attention-backend {backend}.")
     extra = _json_object(given.get(EXTRA, "{}"))
+    # vLLM takes that option as JSON or as dotted keys, and drops the JSON if it gets both.
+    dotted = [x.partition("=")[0].split(".")[1] for x in arguments if x.replace("_", "-").startswith(f"{EXTRA}.")]
+    ours: dict[str, object] = {SPARSE: sparse} if sparse else {}
+    has_budget = SPARSE_PREFILL in dotted if dotted else bool(extra.get(SPARSE_PREFILL))
+    if prefill and not has_budget:
+        ours[SPARSE_PREFILL] = "auto"
+    read_settings(extra | ours)  # to refuse a bad one before a profile is made
     require_version()
-    arguments = [*arguments, *(x for pair in DEFAULTS.items() if pair[0] not in given for x in pair)]
+    defaults = DEFAULTS | (SPARSE_DEFAULTS if (prefill or has_budget) and NO_CHUNKS not in given else {})
+    arguments = [*arguments, *(x for pair in defaults.items() if pair[0] not in given for x in pair)]
     path = _stored_or_made(model, given.get("--revision"), given.get("--download-dir")) if source is True else source
     if isinstance(path, Path):
-        # vLLM takes this option as JSON or as dotted keys, and drops the JSON if it gets both.
-        is_dotted = any(x.replace("_", "-").startswith(f"{EXTRA}.") for x in arguments)
-        file = str(path.resolve())
-        arguments += [f"{EXTRA}.{PROFILE}", file] if is_dotted else [EXTRA, json.dumps(extra | {PROFILE: file})]
+        ours[PROFILE] = str(path.resolve())
+    if dotted:
+        arguments += (x for key, value in ours.items() for x in (f"{EXTRA}.{key}", str(value)))
+    elif ours:
+        arguments += [EXTRA, json.dumps(extra | ours)]
     # In place of this process, so that vLLM gets the signals, and all the memory that calibration took.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments])
 
@@ -44,8 +57,11 @@ def run(model: str, arguments: list[str], source: ProfileSource) -> NoReturn:
 def _read(arguments: list[str]) -> dict[str, str]:
     """Those of vLLM's options that matter here."""
     parser = argparse.ArgumentParser("kvfold serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
-    for name in (*DEFAULTS, EXTRA, "--config", "--revision", "--download-dir"):
+    for name in (*DEFAULTS, *SPARSE_DEFAULTS, EXTRA, "--config", "--revision", "--download-dir"):
         parser.add_argument(name, f"--{name[2:].replace('-', '_')}", dest=name, metavar="VALUE")
+    parser.add_argument(
+        NO_CHUNKS, f"--{NO_CHUNKS[2:].replace('-', '_')}", dest=NO_CHUNKS, action="store_const", const=""
+    )
     return {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value is not None}
 
 

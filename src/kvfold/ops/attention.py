@@ -21,6 +21,7 @@ from .addresses import (
 )
 from .backend import Backend
 from .blocks import Prefill
+from .flash import Flash, attend_flat
 from .gradients import tracked, without_backward
 from .segments import segment_tokens, views_of
 from .sketch import Buffer, Sketch
@@ -43,18 +44,19 @@ DENSE = Sparsity()
 
 def attend(
     backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
-    write_kv: bool, sparsity: Sparsity = DENSE,
+    write_kv: bool, sparsity: Sparsity = DENSE, flash: Flash | None = None,
 ) -> Attended:  # fmt: skip
     """Attend the history and the chunk's own tokens, which are seen exact. With `write_kv`, then store them.
 
-    `ops.state` describes the arguments. docs/architecture.md has a table of the ways that this chooses between.
+    `ops.state` describes the arguments. docs/architecture.md has a table of the ways that this chooses between. A
+    `flash` serves a flat chunk of long writes, and gives no log-sum-exp.
     """
     (q, k, v, counts, ragged), (sketch, prefill, buffer) = chunk, sparsity
     assert q is not None
     needs_grad = torch.is_grad_enabled() and tracked(q, k, v, softmax.sink_logits)
     if needs_grad and backend is not reference:
         with torch.no_grad():
-            out, lse = attend(backend, storage, sequences, chunk, softmax, bounds, write_kv, sparsity)
+            out, lse = attend(backend, storage, sequences, chunk, softmax, bounds, write_kv, sparsity, flash)
         return Attended(without_backward(out, needs_grad), lse)
     if sketch is not None:
         drawn = backend.draw(storage, sequences, sketch, chunk, softmax, bounds)
@@ -72,6 +74,8 @@ def attend(
     is_plain_step = tokens == 1 and write_kv and sees_all and bounds.shortest == bounds.longest and counts is None
     if prefill is not None and sparse_prefill.gains(prefill, tokens, bounds):
         out, lse = sparse_prefill.attend_sparsely(backend, storage, sequences, chunk, softmax, bounds, prefill, buffer)
+    elif flash is not None:
+        out = attend_flat(backend, storage, sequences, chunk, softmax, flash)
     elif fits_sdpa and sees_all and bounds.longest == 0 and tokens > 1:
         assert k is not None and v is not None
         out = sdpa(q, k, v, is_causal=True, scale=softmax.scale, enable_gqa=True)

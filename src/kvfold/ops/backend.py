@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .blocks import Segment, Tiles
 from .sketch import Buffer, Draw, Fetched, Sketch
-from .state import Attended, Bounds, Chunk, Partial, QueryRing, Sequences, Softmax, Spec, Storage
+from .state import Attended, Bounds, Chunk, FlatKeys, Partial, QueryRing, Sequences, Softmax, Spec, Storage
 
 
 class Backend(Protocol):
@@ -57,6 +57,11 @@ class Backend(Protocol):
         self, storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype, is_key: bool
     ) -> Tensor:
         """Decode only the keys, or only the values."""
+
+    def unpack_flat(
+        self, storage: Storage, sequences: Sequences, chunk: Chunk, keys: FlatKeys, heads: range
+    ) -> tuple[Tensor, Tensor]:
+        """Lay out decoded history and a flat chunk's own tokens, as keys and values [len(heads), keys.total, dim]."""
 
     def attend_segment(
         self, spec: Spec, chunk: Chunk, segment: tuple[Tensor, Tensor] | None, spans: Tensor, softmax: Softmax,

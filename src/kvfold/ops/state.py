@@ -151,6 +151,14 @@ class Chunk(NamedTuple):
         return (self.q if self.k is None else self.k).shape[2]  # type: ignore[union-attr]
 
 
+class FlatKeys(NamedTuple):
+    """Where keys lie end to end: for each sequence, the newest of its history and then those of its chunk."""
+
+    starts: Tensor  # int32 [sequences + 1]
+    total: int  # the last of those
+    most: int  # no sequence has more
+
+
 class Bounds(NamedTuple):
     """What the host knows of the lengths before a call, without asking the device."""
 

@@ -1,5 +1,6 @@
 """One attention layer of a vLLM model."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class KvfoldAttention(AttentionImpl):
     # These are set once the weights are loaded.
     memory: LayerMemory
     backend: ops.Backend
+    prefill_method: prefill.Method
     slots: Slots
 
     def __init__(
@@ -65,6 +67,8 @@ class KvfoldAttention(AttentionImpl):
             if self.source is self:
                 self.kept = [Exact(key.clone(), value.clone(), self.memory.residual[:, : len(query)].clone())]
             query.new_empty(self._scratch_bytes(query), dtype=torch.uint8)
+            if not kv_cache.numel():  # later such passes capture graphs
+                prefill.rehearse_sparse(self, len(query))
             output.zero_()
         else:
             if self.source is self:
@@ -85,7 +89,7 @@ class KvfoldAttention(AttentionImpl):
         storage = memory.storage(kv_cache)
         if decodes:
             self.backend.store(storage, decodes.written, _decode_chunk(decodes, None, key, value), decodes.bounds)
-        kept = [prefill.store(self, part, key, value, kv_cache) for part in prefills]
+        kept = [prefill.store(self, part, key, value, kv_cache, self.last_reader is not self) for part in prefills]
         memory.hand_over(kv_cache, saves, restores)
         if restores:
             prefill.update_sinks(memory, prefills, kept)
@@ -117,15 +121,18 @@ def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
     """Give memory to the layers that have just loaded. vLLM counts it with the weights, and its blocks get the rest."""
     slots, device = config.scheduler_config.max_num_seqs, config.device_config.device
     layers = {name: x.impl for name, x in layers_of(config).items() if not hasattr(x.impl, "memory")}
-    for layer in layers.values():
+    for name, layer in layers.items():
         layer.memory = LayerMemory(layer.spec, slots, dtype, device) if layer.source is layer else layer.source.memory
         backend = ops.choose(None, layer.memory.residual.device)
         layer.backend = ops.load(backend)
+        layer.prefill_method = prefill.choose_method(name, layer)
     memories = {name: layer.memory for name, layer in layers.items() if layer.source is layer}
     logger.info(
         "kvfold: %s on the %s back end. The exact tokens of %d requests (--max-num-seqs) take %.1f MiB.",
         FORMATS[layer.kv_cache_dtype], backend, slots, sum(x.nbytes for x in memories.values()) / 2**20,
     )  # fmt: skip
+    for method, count in Counter(str(x.prefill_method) for x in layers.values()).items():
+        logger.info("kvfold: %d layers prefill with %s.", count, method)
     if backends.model_tag == "eagle_head":  # which MTP has too
         logger.info("kvfold: that was the drafter, which has no profile.")
     elif (path := read_settings(config.additional_config).profile) is not None:

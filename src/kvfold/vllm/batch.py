@@ -12,14 +12,14 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from ..errors import CacheError
 from ..ops.state import Bounds
 from .memory import BLOCK_SIZE, RECENT, Handover
-from .prefill import PrefillBuilder
+from .prefill_groups import Group, PrefillBuilder
 from .rows import Part, Rows, columns_shape, describe, on_device
 from .slots import Slots
 
 
 class Batch(NamedTuple):
     decodes: Part | None  # the leading requests that bring one token each, and their drafts
-    prefills: list[Part]
+    prefills: list[Group]
     saves: Handover | None
     restores: Handover | None
 

@@ -20,6 +20,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from .attention import layers_of, logger
 from .memory import BLOCK_SIZE, RECENT
+from .settings import read_settings
 
 # Block numbers, in a list for each of vLLM's groups of layers.
 Blocks = list[list[int]]
@@ -40,6 +41,8 @@ class Stamp:
         self.layer, self.pages = layers[0], block_size // BLOCK_SIZE
         settings = [config.cache_config.cache_dtype, str(config.model_config.dtype), block_size]
         settings += [config.parallel_config.tensor_parallel_size, get_tensor_model_parallel_rank()]
+        if (sparse := read_settings(config.additional_config).prefill) is not None:  # it changes later layers' keys
+            settings.append(repr(sparse))
         digest = xxhash.xxh3_128(json.dumps(settings).encode())
         for layer in layers:
             digest.update(layer.impl.memory.quant_stats.cpu().numpy().tobytes())
@@ -152,7 +155,8 @@ class CheckedConnector(KVConnectorBase_V1):
         if all(stamp.is_on(blocks[index]) for index, stamp in self._stamps.items()):
             return True
         logger.error(
-            "kvfold: the KV connector loaded blocks of another profile, cache type, block size or split among GPUs. "
+            "kvfold: the KV connector loaded blocks of another profile, cache type, block size, sparse setting or "
+            "split among GPUs. "
             'Give all engines the same, or set "kv_load_failure_policy": "recompute" to compute such blocks again.'
         )
         return False

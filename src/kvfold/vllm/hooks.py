@@ -1,14 +1,15 @@
 """Every place where kvfold wraps a part of vLLM, for want of an interface. Check these first on a new version.
 
-Every vLLM process installs the two outer hooks. They do nothing unless its engine has one of kvfold's cache types.
+Every vLLM process installs the three outer hooks. They do nothing unless its engine has one of kvfold's cache types.
 """
 
 from collections.abc import Callable
-from functools import cache, partial, update_wrapper
+from functools import cache, partial, update_wrapper, wraps
 from typing import Any
 
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from .plugin import FORMATS
@@ -17,6 +18,7 @@ from .plugin import FORMATS
 @cache
 def install() -> None:
     init_device, create_connector = WorkerWrapperBase.init_device, KVConnectorFactory.create_connector
+    init_scheduler = Scheduler.__init__
 
     def init_and_hook(self: Any) -> None:
         init_device(self)
@@ -29,6 +31,13 @@ def install() -> None:
             _hook_connector(connector, config, kv_cache_config)
         return connector
 
+    @wraps(init_scheduler)
+    def init_scheduler_and_hook(self: Any, *arguments: Any, **options: Any) -> None:
+        init_scheduler(self, *arguments, **options)
+        if _uses_kvfold(self.vllm_config):
+            _hook_scheduler(self, self.vllm_config)
+
+    Scheduler.__init__ = init_scheduler_and_hook
     WorkerWrapperBase.init_device, KVConnectorFactory.create_connector = init_and_hook, staticmethod(create_and_hook)
 
 
@@ -48,8 +57,9 @@ def _wraps(owner: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def _hook_worker(worker: Any, config: VllmConfig) -> None:
-    from . import refusals
+    from . import prefill, refusals
     from .attention import layers_of
+    from .chunks import sparse_end
     from .hits import with_shorter_hits
     from .slots import Slots
 
@@ -60,6 +70,13 @@ def _hook_worker(worker: Any, config: VllmConfig) -> None:
     def get_supported_kv_cache_layouts(own: Any) -> Any:
         with set_current_vllm_config(config):  # the back end's answer depends on it
             return own()
+
+    @_wraps(worker)
+    def compile_or_warm_up_model(own: Any) -> Any:
+        """vLLM's own warm-up has no history, and no long prompt."""
+        for layer in layers_of(config).values():
+            prefill.warm_up(layer.impl, layer.kv_cache)
+        return own()
 
     @_wraps(runner)
     def get_kv_cache_layer_configs(own: Any) -> Any:
@@ -78,7 +95,8 @@ def _hook_worker(worker: Any, config: VllmConfig) -> None:
         before = [slot_of.get(x.req_id) for x in requests]
         own(scheduled)
         for request, old_slot in zip(requests, before, strict=True):
-            slots.add(slot_of[request.req_id], request.num_computed_tokens, old_slot)
+            end = sparse_end(request, request.prompt_len)
+            slots.add(slot_of[request.req_id], request.num_computed_tokens, old_slot, end)
 
     @_wraps(runner)
     def gather_batch_req_state(own: Any, scheduled: Any, dummy_run: bool) -> Any:
@@ -97,6 +115,30 @@ def _hook_worker(worker: Any, config: VllmConfig) -> None:
     def capture_model(own: Any, **options: Any) -> Any:
         slots.step = None
         return own(**options)
+
+
+def _hook_scheduler(scheduler: Any, config: VllmConfig) -> None:
+    from ..ops.blocks import longest_dense
+    from .chunks import chunk_tokens, next_chunk, sparse_end
+    from .settings import read_settings
+
+    setting = read_settings(config.additional_config).prefill
+    if setting is None or not config.scheduler_config.enable_chunked_prefill:
+        return
+    size, is_hybrid = chunk_tokens(config), scheduler.need_mamba_block_aligned_split
+    scheduler.need_mamba_block_aligned_split = True
+
+    @_wraps(scheduler)
+    def _mamba_block_aligned_split(own: Any, request: Any, offered: int, *hits: int) -> int:
+        """This is where the scheduler lets a model shorten a chunk."""
+
+        def cut(count: int) -> int:
+            return own(request, count, *hits) if is_hybrid else count  # type: ignore[no-any-return]
+
+        held, end = request.num_computed_tokens + sum(hits), sparse_end(request, request.num_prompt_tokens)
+        if end <= longest_dense(setting.budget) or held >= end - 1:
+            return cut(offered)
+        return next_chunk(request, held, offered, size, scheduler.running, cut)
 
 
 def _hook_connector(connector: Any, config: VllmConfig, kv_cache_config: Any) -> None:

@@ -1,23 +1,46 @@
-"""A step's prefills: how they are grouped, stored and attended."""
+"""Store and attend one layer's prefills."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.models.utils import extract_layer_index
 
+from .. import ops
 from ..ops import attention
+from ..ops.blocks import TILE, Prefill, longest_dense
+from ..ops.flash import FLASH_BYTES, Flash
 from ..ops.segments import SEGMENT_BYTES
-from ..ops.state import MAX_DECODE_TOKENS, Bounds, Chunk
-from .memory import LayerMemory
-from .rows import Part, Rows, columns_shape, describe, on_device
-from .slots import Slots
+from ..ops.state import Chunk, Softmax
+from . import flash
+from .memory import BLOCK_SIZE, LayerMemory
+from .prefill_groups import Group, group_of
+from .rows import Rows
+from .settings import read_settings
 
-# The most history that a group of prefills decodes, as a multiple of what it has, unless one segment holds it all.
-MOST_PADDING = 1.25
+
+class Method(NamedTuple):
+    """How a layer attends its prefills."""
+
+    flash: int | None  # the version of vLLM's FlashAttention; without one, the back end's own kernel serves
+    sparse: Prefill | None  # the budget and the seed, if long prompts are attended sparsely
+
+    def __str__(self) -> str:
+        dense = f"vLLM's FlashAttention-{self.flash}" if self.flash else "kvfold's own attention"
+        return dense if self.sparse is None else f"{dense}, and long prompts sparsely (budget {self.sparse.budget})"
+
+
+class Layer(Protocol):
+    config: VllmConfig
+    memory: LayerMemory
+    backend: ops.Backend
+    softmax: Softmax
+    prefill_method: Method
+    num_heads: int
 
 
 class Exact(NamedTuple):
@@ -28,81 +51,89 @@ class Exact(NamedTuple):
     residual: Tensor | None  # a copy of their slots from before the chunks' store; None if they have no history
 
 
-class PrefillBuilder:
-    def __init__(self, spec: AttentionSpec, config: VllmConfig, slots: Slots, window: int | None) -> None:
-        self.heads, self.drafts, self.slots, self.window = (
-            spec.num_kv_heads,
-            config.num_speculative_tokens,
-            slots,
-            window,
-        )
-        self.segment_tokens = SEGMENT_BYTES // (2 * self.heads * spec.head_size * config.model_config.dtype.itemsize)
-        self.has_prefilled = False
-
-    def build(self, rows: Rows, first: int, common: CommonAttentionMetadata) -> list[Part]:
-        """Describe the rows from `first` on, in groups that one call serves."""
-        return [self._prefills(rows, first + x, common) for x in self._groups(rows.lengths[first:])]
-
-    def _groups(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """Sort prefills into groups of like histories, since a call decodes the longest one's length for every row."""
-        visible, groups = lengths.clip(max=self.window) if self.window else lengths, []
-        order = np.argsort(-visible, kind="stable")
-        while len(order):
-            decoded = visible[order[0]].item() * np.arange(1, len(order) + 1)
-            fits = decoded <= np.maximum(visible[order].cumsum() * MOST_PADDING, self.segment_tokens)
-            group, order = np.split(order, [np.argmin(np.append(fits, False))])
-            groups.append(np.sort(group))
-        return groups
-
-    def _prefills(self, batch: Rows, group: np.ndarray, common: CommonAttentionMetadata) -> Part:
-        """Describe prefills. Their queries see their own chunk, and a copy of their slots from before its store."""
-        rows, starts = batch.pick(group), common.query_start_loc_cpu.numpy()[group]
-        device = common.seq_lens.device
-        which: slice | Tensor
-        tokens: slice | Tensor
-        if group[-1] - group[0] < len(group):  # neighbours, whose tokens need no copy
-            which, tokens = slice(group[0], group[-1] + 1), slice(starts[0], starts[-1] + rows.counts[-1])
-        else:
-            which = on_device(group, device)
-            tokens = on_device(np.concatenate(list(map(np.arange, starts, starts + rows.counts))), device)
-        # Every request would wait while Triton compiled more variants: for a table that is not aligned, as a copy is,
-        # and of the decode kernels for each size of a short chunk.
-        table, true_ends = common.block_table_tensor[which].clone(), common.seq_lens[which] if self.drafts else None
-        columns = torch.empty(columns_shape(len(group)), dtype=torch.int32, device=device)
-        written, ragged, _, numbers = describe(rows, table, self.heads, columns, self.slots.step is not None, true_ends)
-        ragged = ragged._replace(most=max(ragged.most, MAX_DECODE_TOKENS + 1))
-        # The first is vLLM's warm-up, which has no history but must compile its kernels too.
-        longest, self.has_prefilled = max(int(rows.lengths.max()), int(not self.has_prefilled)), True
-        return Part(tokens, ragged, written, written._replace(residual_index=numbers), Bounds(0, longest))
+def choose_method(name: str, layer: Layer) -> Method:
+    spec, residual, sparse = layer.memory.spec, layer.memory.residual, None
+    if (setting := read_settings(layer.config.additional_config).prefill) and not spec.window:
+        # With this seed, each head draws as it would on one GPU.
+        ranks = layer.config.parallel_config.tensor_parallel_size
+        sparse = Prefill(setting.budget, extract_layer_index(name) * ranks + get_tensor_model_parallel_rank())
+    return Method(flash.version_for(spec.k.dim, residual.dtype, layer.softmax.sink_logits, residual.device), sparse)
 
 
-def store(layer: Any, part: Part, key: Tensor, value: Tensor, kv_cache: Tensor) -> Exact:
-    """Write a group's tokens. Returns what its attention reads unpacked."""
-    k, v, memory = key[part.tokens], value[part.tokens], layer.memory
-    if layer.last_reader is not layer:  # a compiled model uses their memory again before the readers run
+def store(layer: Layer, group: Group, key: Tensor, value: Tensor, kv_cache: Tensor, is_shared: bool) -> Exact:
+    """Write a group's tokens. Returns what its attention reads unpacked, which other layers may share."""
+    k, v, memory = key[group.tokens], value[group.tokens], layer.memory
+    if is_shared:  # a compiled model uses their memory again before the readers run
         k, v = k.clone(), v.clone()
-    exact = Exact(k, v, memory.copy_slots(part.written.residual_index) if part.bounds.longest else None)
-    layer.backend.store(memory.storage(kv_cache), part.written, Chunk.flat(None, k, v, part.ragged), part.bounds)
+    exact = Exact(k, v, memory.copy_slots(group.written.residual_index) if group.bounds.longest else None)
+    layer.backend.store(memory.storage(kv_cache), group.written, Chunk.flat(None, k, v, group.ragged), group.bounds)
     return exact
 
 
-def update_sinks(memory: LayerMemory, parts: list[Part], kept: list[Exact]) -> None:
+def update_sinks(memory: LayerMemory, groups: list[Group], kept: list[Exact]) -> None:
     """Give the copies of the slots the sinks that have just been restored."""
-    for part, exact in zip(parts, kept, strict=True):
+    for group, exact in zip(groups, kept, strict=True):
         if exact.residual is not None:
-            memory.copy_sinks(part.written.residual_index, exact.residual)
+            memory.copy_sinks(group.written.residual_index, exact.residual)
 
 
-def attend(layer: Any, part: Part, query: Tensor, exact: Exact, kv_cache: Tensor, output: Tensor) -> None:
+def attend(layer: Layer, group: Group, query: Tensor, exact: Exact, kv_cache: Tensor, output: Tensor) -> None:
     """Write a group's attention into its tokens of `output`."""
-    storage = layer.memory.storage(kv_cache, exact.residual)
-    chunk = Chunk.flat(query[part.tokens], exact.k, exact.v, part.ragged)
-    out, _ = attention.attend(layer.backend, storage, part.read, chunk, layer.softmax, part.bounds, write_kv=False)
-    output[part.tokens] = out[0].transpose(0, 1)
+    (version, sparse), storage = layer.prefill_method, layer.memory.storage(kv_cache, exact.residual)
+    chunk, is_run = Chunk.flat(query[group.tokens], exact.k, exact.v, group.ragged), isinstance(group.tokens, slice)
+    sparsity, kernel = attention.DENSE, None
+    if sparse is not None and group.sparse is not None:
+        chunk, sparsity = Chunk(*chunk[:3]), attention.Sparsity(prefill=group.sparse._replace(seed=sparse.seed))
+    elif version is not None:
+        run = partial(flash.attend, version, group.varlen, storage.spec.window)
+        kernel = Flash(run, group.varlen.keys, output[group.tokens].transpose(0, 1)[None])
+    out, _ = attention.attend(
+        layer.backend, storage, group.read, chunk, layer.softmax, group.bounds, False, sparsity, kernel
+    )
+    if kernel is None or not is_run:
+        output[group.tokens] = out[0].transpose(0, 1)
 
 
-def scratch_bytes(layer: Any, query: Tensor) -> int:
-    """Return about the most that prefills take: queries, fp32 sums and their copy, and decoded history."""
-    rows = min(layer.config.scheduler_config.max_num_seqs, len(query))
-    decoded = max(SEGMENT_BYTES, rows * 256 * 2 * layer.spec.heads * layer.head_size * query.itemsize)
-    return query.numel() * 4 + 2 * query.nbytes + decoded
+def scratch_bytes(layer: Layer, query: Tensor) -> int:
+    """Return about the most that dense prefills take: a gathered group's queries and output, and decoded keys."""
+    spec, config = layer.memory.spec, layer.config
+    rows, head_bytes = min(config.scheduler_config.max_num_seqs, len(query)), 2 * spec.k.dim * query.itemsize
+    if layer.prefill_method.flash is None:  # which keeps its sums in fp32
+        return 2 * query.nbytes + query.numel() * 4 + max(SEGMENT_BYTES, rows * 256 * spec.heads * head_bytes)
+    longest = config.model_config.max_model_len
+    decoded = max(min(FLASH_BYTES, rows * longest * spec.heads * head_bytes), longest * head_bytes)
+    return 2 * query.nbytes + decoded + flash.scratch_bytes(spec.k.dim, query.device)
+
+
+@torch.inference_mode()
+def warm_up(layer: Layer, kv_cache: Tensor) -> None:
+    """Compile the kernels of every kind of prefill. While Triton compiles, no request is served."""
+    group, query, key = _absent_request(layer, 1, 1, None)
+    attend(layer, group, query, store(layer, group, key, key, kv_cache, False), kv_cache, torch.empty_like(query))
+    rehearse_sparse(layer, TILE, kv_cache)
+
+
+def rehearse_sparse(layer: Layer, tokens: int, kv_cache: Tensor | None = None) -> None:
+    """Attend a sparse chunk of `tokens` at each length where its kernels or its memory change, up to the longest."""
+    memory, longest, sparse = layer.memory, layer.config.model_config.max_model_len, layer.prefill_method.sparse
+    if sparse is None or longest <= longest_dense(sparse.budget):
+        return
+    if kv_cache is None:  # a block of unpacked tokens has room enough
+        kv_cache = memory.residual.new_zeros(1, 2 * memory.spec.heads * BLOCK_SIZE * memory.spec.k.dim).view(
+            torch.uint8
+        )
+    for end in sorted({min(TILE << shift, longest) for shift in range(longest.bit_length())}):
+        count = min(end, tokens)
+        group, query, key = _absent_request(layer, end - count, count, sparse._replace(tokens_after=longest))
+        attend(layer, group, query, Exact(key, key, None), kv_cache, torch.empty_like(query))
+
+
+def _absent_request(layer: Layer, length: int, count: int, sparse: Prefill | None) -> tuple[Group, Tensor, Tensor]:
+    """Return a group, queries and keys that have these sizes on the host. On the device, the request is empty."""
+    spec, like = layer.memory.spec, layer.memory.residual
+    table = like.new_zeros(1, -(-(length + count) // BLOCK_SIZE), dtype=torch.int32)
+    rows = Rows._make(np.zeros((len(Rows._fields), 1), int))._replace(
+        counts=np.array([count]), lengths=np.array([length])
+    )
+    query, key = (like.new_zeros(count, heads, spec.k.dim) for heads in (layer.num_heads, spec.heads))
+    return group_of(rows, slice(count), table, spec.heads, spec.window, False, sparse), query, key

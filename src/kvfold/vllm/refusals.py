@@ -7,8 +7,10 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from ..errors import CacheError
+from ..ops.blocks import TILE
 from ..ops.state import MAX_DECODE_TOKENS, Spec
-from .plugin import FORMATS, require_version
+from .chunks import chunk_tokens
+from .plugin import FORMATS, SPARSE_PREFILL, require_version
 from .settings import read_settings
 
 # Those with no attention, and those whose batches have the target's rows.
@@ -20,7 +22,8 @@ CONNECTOR_OPTIONS = ("canonical_layout", "sync_load_budget_bytes")
 
 
 def check_engine(config: VllmConfig) -> None:
-    read_settings(config.additional_config)
+    if read_settings(config.additional_config).prefill is not None:
+        _check_sparse_prefill(config)
     model, cache = config.model_config, config.cache_config
     features = {
         "dual-batch overlap": config.parallel_config.use_ubatching,
@@ -43,6 +46,17 @@ def check_engine(config: VllmConfig) -> None:
     refuse(features)
 
 
+def _check_sparse_prefill(config: VllmConfig) -> None:
+    scheduler = config.scheduler_config
+    if config.model_config.runner_type != "generate":
+        raise CacheError(f"A pooling model may use every token's output, so leave {SPARSE_PREFILL} out.")
+    if scheduler.enable_chunked_prefill and not chunk_tokens(config):
+        raise CacheError(
+            f"{SPARSE_PREFILL} needs chunks of at least {TILE} tokens beside the decode steps. "
+            "Raise --max-num-batched-tokens, or any --long-prefill-token-threshold."
+        )
+
+
 def check_layer(alibi_slopes: object, others: Mapping[str, object]) -> None:
     refuse(
         {"ALiBi": alibi_slopes is not None}
@@ -58,6 +72,10 @@ def check_model(config: VllmConfig, model_state: Any) -> None:
     """Check the loaded model. A layer that names its own back end never asks kvfold's."""
     layers = config.compilation_config.static_forward_context.values()
     backends = {x.get_attn_backend().get_name() for x in layers if getattr(x, "kv_cache_dtype", None) in FORMATS}
+    windows = [x.sliding_window for x in layers if getattr(x, "kv_cache_dtype", None) in FORMATS]
+    is_whole = config.parallel_config.pipeline_parallel_size == 1
+    if read_settings(config.additional_config).prefill is not None and is_whole and all(windows):
+        raise CacheError(f"Every attention layer of this model has a window, so leave {SPARSE_PREFILL} out.")
     own_batches = f"a model that lays out its own batches ({type(model_state).__name__})"
     refuse(
         {f"a model that picks its own attention back end ({name})": name != "CUSTOM" for name in sorted(backends)}

@@ -60,5 +60,5 @@ def columns_shape(rows: int) -> tuple[int, int]:
     return len(Rows._fields) + 4, -(-rows // 4) * 4
 
 
-def on_device(index: np.ndarray, device: torch.device) -> Tensor:
-    return async_tensor_h2d(index, device=device, dtype=torch.int64)
+def on_device(index: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return async_tensor_h2d(index, device=device, dtype=dtype)

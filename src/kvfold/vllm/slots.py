@@ -24,9 +24,11 @@ class Slots:
         self.quantized_end = np.zeros(count, np.int32)
         self.sinks_to_come = np.zeros(count, np.int32)
         self.lacks_sinks = np.zeros(count, bool)
+        # The length of its request's prompt, or 0 if every query must read every key.
+        self.sparse_ends = np.zeros(count, np.int32)
         self.step: Step | None = None  # None in a dummy batch
 
-    def add(self, index: int, length: int, old_index: int | None) -> None:
+    def add(self, index: int, length: int, old_index: int | None, sparse_end: int = 0) -> None:
         """Admit a request whose blocks hold `length` tokens. Without an `old_index`, its slot has another's tokens."""
         if old_index is None:
             slot = self.by_index[index]
@@ -34,6 +36,7 @@ class Slots:
         else:
             self.by_index[[index, old_index]] = self.by_index[[old_index, index]]
         self.sinks_to_come[self.by_index[index]] = max(SINKS - length, 0)
+        self.sparse_ends[self.by_index[index]] = sparse_end
 
     def begin_step(self, indices: np.ndarray, counts: np.ndarray) -> Step:
         """Start a step for these requests. `counts` are the tokens that each brings, without drafts."""

@@ -26,12 +26,13 @@ def platform():
 
 def speed_up():
     from vllm.model_executor.models import registry
-    from vllm.v1.worker.gpu.sample import sampler
+    from vllm.v1.worker.gpu.sample import prompt_logprob, sampler
 
     gc.collect = lambda *args: 0  # vLLM calls it seven times as it starts, at half a second each
     registry._run_in_subprocess = lambda work: work()  # which would import vLLM again
     # Interpreting the sampler's kernels over a real vocabulary takes many seconds a step.
     sampler.gumbel_sample, sampler.compute_topk_scores = sample, scores
+    prompt_logprob.compute_topk_scores = scores
 
 
 def sample(logits, slots, temperatures, *args, **options):

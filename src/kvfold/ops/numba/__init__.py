@@ -14,6 +14,7 @@ from ..reference import (
     probe_blocks,
     received,
     remember,
+    unpack_flat,
 )
 from .digest import digest
 from .operations import step, store, unpack, unpack_side
@@ -42,5 +43,6 @@ __all__ = [
     "step_drawn",
     "store",
     "unpack",
+    "unpack_flat",
     "unpack_side",
 ]

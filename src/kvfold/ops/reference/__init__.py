@@ -11,7 +11,7 @@ from .rope import apply_rope
 from .scores import alignment, last_similar, peak_weights, received
 from .sketching import encode_sketch
 from .store import store
-from .unpack import unpack, unpack_side
+from .unpack import unpack, unpack_flat, unpack_side
 
 PREFERS_SDPA = True
 
@@ -36,5 +36,6 @@ __all__ = [
     "step_drawn",
     "store",
     "unpack",
+    "unpack_flat",
     "unpack_side",
 ]

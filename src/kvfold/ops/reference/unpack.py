@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..addresses import capacity_of, locate, quantized_end, residual_entries, slot_of, take
-from ..state import Sequences, Side, Storage
+from ..addresses import capacity_of, lengths_of, locate, quantized_end, residual_entries, run_of, slot_of, take
+from ..state import Chunk, FlatKeys, Sequences, Side, Storage
 from . import codecs, stats
 
 
@@ -32,6 +32,23 @@ def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype
         )
         x = torch.where(is_packed[..., None], x, copies)
     return torch.where((positions >= 0)[..., None], x.to(dtype), 0)
+
+
+def unpack_flat(
+    storage: Storage, sequences: Sequences, chunk: Chunk, keys: FlatKeys, heads: range
+) -> tuple[Tensor, Tensor]:
+    assert chunk.k is not None and chunk.v is not None and chunk.ragged is not None
+    held, index = keys.starts.diff() - chunk.ragged.counts, torch.arange(keys.total, device=chunk.k.device)
+    sequence = (index[:, None] >= keys.starts[1:]).sum(1)
+    offset = index - keys.starts[sequence]
+    positions = run_of(lengths_of(sequences) - held[:, None, None], keys.most, held[:, None, None])
+    token = offset - held[sequence]
+    column = (chunk.ragged.starts[sequence] + token).clamp(min=0)
+    k, v = (
+        torch.where(token[:, None] < 0, old[sequence, :, offset].transpose(0, 1), new[0, :, column])
+        for old, new in zip(unpack(storage, sequences, positions, chunk.k.dtype), (chunk.k, chunk.v), strict=True)
+    )
+    return k[heads.start : heads.stop], v[heads.start : heads.stop]
 
 
 def packed_at(storage: Storage, sequences: Sequences, side: Side, slots: Tensor) -> codecs.Packed:

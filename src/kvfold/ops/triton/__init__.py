@@ -17,7 +17,7 @@ from .similarity import alignment, last_similar
 from .sketching import encode_sketch
 from .step import step
 from .store import store
-from .unpack import unpack, unpack_side
+from .unpack import unpack, unpack_flat, unpack_side
 
 PREFERS_SDPA = False
 
@@ -43,5 +43,6 @@ __all__ = [
     "step_drawn",
     "store",
     "unpack",
+    "unpack_flat",
     "unpack_side",
 ]

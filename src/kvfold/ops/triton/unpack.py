@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..state import Sequences, Spec, Storage
+from ..state import Chunk, FlatKeys, Sequences, Spec, Storage
 from .addresses import KEYS, VALUES, describe, entry_of, place_of, read_lengths, slot_of
 from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
-from .common import EXACT, T, padded
+from .common import EXACT, T, load_vectors, padded, strided_chunk
 from .launching import launch
 from .plans import plan_unpack
 from .stats import GAIN, MEAN, SIGN, stats_row
@@ -28,6 +28,23 @@ def unpack_side(storage: Storage, sequences: Sequences, positions: Tensor, dtype
     x = _empty(storage.spec, positions, (storage.spec.k if is_key else storage.spec.v).dim, dtype)
     _fill(storage, sequences, positions, x if is_key else None, None if is_key else x, dtype)
     return x
+
+
+def unpack_flat(
+    storage: Storage, sequences: Sequences, chunk: Chunk, keys: FlatKeys, heads: range
+) -> tuple[Tensor, Tensor]:
+    assert chunk.k is not None
+    (state, spec, capacity), like = describe(storage, sequences), chunk.k
+    k, v = (like.new_empty(len(heads), keys.total, coding.dim) for coding in (spec.k, spec.v))
+    plan, most = plan_unpack(storage.spec, like.dtype, like.device)
+    runs, stripes = len(sequences.lengths) * len(heads), sum(-(-x.shape[2] // plan.channels) for x in (k, v))
+    shares = max(min(most // (runs * stripes), -(-keys.most // plan.tile)), 1)
+    sizes = keys.total, heads.start, len(heads), shares, capacity, torch.finfo(like.dtype).max
+    launch(
+        unpack_flat_kernel, (runs * shares, stripes, 1),
+        (state, *strided_chunk(chunk)[1:], chunk.counts, keys.starts, k, v, *sizes), (spec, plan), num_warps=plan.warps,
+    )  # fmt: skip
+    return k, v
 
 
 def _empty(spec: Spec, positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
@@ -60,21 +77,56 @@ def unpack_kernel(
 
     `SHARING` heads have the same positions.
     """
-    stripe = tl.program_id(1)
-    positions += (tl.program_id(0) // shares // SHARING).to(tl.int64) * tokens
+    stripe, head, share = tl.program_id(1), tl.program_id(0) // shares, tl.program_id(0) % shares
+    positions += (head // SHARING).to(tl.int64) * tokens
+    work = head, head.to(tl.int64) * tokens, tokens, share, shares, capacity, largest
     of_keys: tl.constexpr = 0 if k is None else -(-SPEC.k.dim // PLAN.channels)
     if stripe < of_keys:
         if k is not None:
-            _read_side(state, positions, k, stripe, tokens, shares, capacity, largest, True, SPEC, PLAN)
+            _read_side(state, positions, k, stripe, work, True, SPEC, PLAN)
     elif v is not None:
-        _read_side(state, positions, v, stripe - of_keys, tokens, shares, capacity, largest, False, SPEC, PLAN)
+        _read_side(state, positions, v, stripe - of_keys, work, False, SPEC, PLAN)
+
+
+@triton.jit(do_not_specialize=["total", "first_head", "heads", "shares", "capacity"])
+def unpack_flat_kernel(
+    state: T, new_k: T, new_v: T, counts: T, starts: T, k: T, v: T, total: T, first_head: T, heads: T, shares: T,
+    capacity: T, largest: T, SPEC: tl.constexpr, PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Programs share the work as in `unpack_kernel`. A side's first stripe also copies the chunk's own tokens."""
+    stripe, run, share = tl.program_id(1), tl.program_id(0) // shares, tl.program_id(0) % shares
+    sequence, own_head = run // heads, first_head + run % heads
+    start, count = tl.load(starts + sequence), tl.load(counts + sequence)
+    held, row = tl.load(starts + sequence + 1) - start - count, (run % heads).to(tl.int64) * total + start
+    work = sequence * SPEC.heads + own_head, row, held, share, shares, capacity, largest
+    copy = sequence, own_head, row + held, count, share, shares
+    of_keys: tl.constexpr = -(-SPEC.k.dim // PLAN.channels)
+    if stripe < of_keys:
+        _read_side(state, None, k, stripe, work, True, SPEC, PLAN)
+    else:
+        _read_side(state, None, v, stripe - of_keys, work, False, SPEC, PLAN)
+    if stripe == 0:
+        _copy_side(new_k, k, copy, SPEC.k.dim, PLAN.tile)
+    if stripe == of_keys:
+        _copy_side(new_v, v, copy, SPEC.v.dim, PLAN.tile)
+
+
+@triton.jit
+def _copy_side(new: T, out: T, copy: T, DIM: tl.constexpr, TILE: tl.constexpr) -> None:
+    sequence, head, row, count, share, shares = copy
+    channels = tl.arange(0, padded(DIM))[None, :]
+    for start in tl.range(share * TILE, count, shares * TILE, num_stages=1):
+        index = start + tl.arange(0, TILE)
+        x = load_vectors(new, sequence, head, index, index < count, DIM, padded(DIM))
+        tl.store(out + (row + index)[:, None] * DIM + channels, x, (index < count)[:, None] & (channels < DIM))
 
 
 @triton.jit
 def _read_side(
-    state: T, positions: T, out: T, stripe: T, tokens: T, shares: T, capacity: T, largest: T,
-    IS_KEY: tl.constexpr, SPEC: tl.constexpr, PLAN: tl.constexpr,
-) -> None:  # fmt: skip
+    state: T, positions: T, out: T, stripe: T, work: T, IS_KEY: tl.constexpr, SPEC: tl.constexpr, PLAN: tl.constexpr
+) -> None:
+    """Write a head's `tokens` from `row` of `out` on. Without `positions`, they are its newest."""
+    head, row, tokens, share, shares, capacity, largest = work
     side = state.k if IS_KEY else state.v
     kind: tl.constexpr = SPEC.k.kind if IS_KEY else SPEC.v.kind
     bits: tl.constexpr = SPEC.k.bits if IS_KEY else SPEC.v.bits
@@ -84,12 +136,11 @@ def _read_side(
     copies: tl.constexpr = SPEC.sinks + SPEC.recent
     TILE: tl.constexpr = PLAN.tile
     width: tl.constexpr = min(padded(dim), PLAN.channels)
-    head, share = tl.program_id(0) // shares, tl.program_id(0) % shares
     channels = tl.arange(0, width)[None, :]
     if dim > width:
         channels += stripe * width
-    _, quantized_end = read_lengths(state, head, SPEC)
-    out += head.to(tl.int64) * tokens * dim
+    length, quantized_end = read_lengths(state, head, SPEC)
+    out += row * dim
 
     if kind != EXACT:
         signs: T = ()
@@ -103,7 +154,10 @@ def _read_side(
 
     for start in tl.range(share * TILE, tokens, shares * TILE, num_stages=PLAN.stages):
         index = start + tl.arange(0, TILE)
-        wanted = tl.load(positions + index, index < tokens, -1)
+        if positions is None:
+            wanted = tl.where(index < tokens, length - tokens + index, -1)
+        else:
+            wanted = tl.load(positions + index, index < tokens, -1)
         is_packed = (wanted >= SPEC.sinks) & (wanted < quantized_end)
         places = place_of(state, head, slot_of(wanted, SPEC.pinned, capacity), capacity, SPEC)
         words = load_words(side, places, None, is_packed, SIDE, SPEC, False)
