@@ -33,6 +33,9 @@ SHARED = {
     "vocab_size_per_layer_input": 96,
     "hidden_size_per_layer_input": 8,
 }
+# The second layer has no RoPE, sees every token, and scales its queries by their position.
+CHUNKED = {"attention_chunk_size": 8, "no_rope_layers": [1, 0], "floor_scale": 4}
+CHUNKED |= {"intermediate_size_mlp": 96, "num_local_experts": 2}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 8},
@@ -45,6 +48,7 @@ FAMILIES = {
     "gemma3n_text": SHARED | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": SHARED | {"global_head_dim": 32},
     "qwen3_5_text": HYBRID,
+    "llama4_text": CHUNKED,
     "cohere": {},
     "gpt2": {},
 }

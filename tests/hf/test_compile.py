@@ -228,7 +228,6 @@ def test_a_hook_on_every_module_is_still_called(compiled):
     ("model_type", "config", "options"),
     [
         ("llama", {}, {"output_attentions": True}),
-        ("llama4_text", {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "no_rope_layers": [0, 1]}, {}),
         ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64}, {}),
         ("moshi", {"ffn_dim": 96}, {}),
     ],

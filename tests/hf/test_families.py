@@ -12,12 +12,6 @@ from kvfold import CacheError, Format
 from models import HYBRID, MIXED, SMALL, assert_same_run, eager, forced_logits, kl, prompt, run, tiny
 from oracle import DEVICE
 
-# These go to the model's own attention, on decoded tensors.
-DELEGATED = {
-    "bloom": {},
-    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 96, "num_local_experts": 2},
-}
-
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exact_gives_the_tokens_of_eager_attention(family):
@@ -51,9 +45,8 @@ def test_packed_formats_stay_close(family):
     assert int8 < int4 < 0.2
 
 
-@pytest.mark.parametrize("family", DELEGATED)
-def test_what_the_kernels_lack_is_delegated_and_named_once(family):
-    model, inputs = tiny(family, **DELEGATED[family]), prompt(21, 6)
+def test_what_the_kernels_lack_is_delegated_and_named_once():
+    model, inputs = tiny("bloom"), prompt(21, 6)
     wanted = run(eager(model).generate, inputs)
     cache = kvfold.for_model(model, "exact")
     with warnings.catch_warnings(record=True) as caught:

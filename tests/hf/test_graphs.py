@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvfold
-from families import INDEXED
+from families import CHUNKED, INDEXED
 from kvfold import CacheError, Growable, KVLayer, Ring, Static
 from kvfold.hf.graphs.runner import GraphRunner
 from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
@@ -101,6 +101,7 @@ def test_a_decode_step_never_waits_for_the_device():
         ("llama", {}, {"num_beams": 3}),
         ("llama", {}, {"output_hidden_states": True}),
         ("gemma2", MIXED, {}),
+        ("llama4_text", CHUNKED, {}),
     ],
 )
 def test_generate_replays_and_recaptures_after_growth(model_type, config, options):

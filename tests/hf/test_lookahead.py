@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvfold
-from families import INDEXED
+from families import CHUNKED, INDEXED
 from kvfold import CacheError
 from kvfold.hf.graphs import runner
 from models import HYBRID, assert_same_run, eager, prompt, run, tiny
@@ -61,7 +61,7 @@ def stop_at(length):
     return [lambda ids, scores: torch.full((len(ids),), ids.shape[1] == length, device=ids.device)]
 
 
-@pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("qwen3_5_text", HYBRID)])
+@pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("qwen3_5_text", HYBRID), ("llama4_text", CHUNKED)])
 def test_a_padded_batch_stops_early_and_goes_on(launches, model_type, config):
     model, inputs, runs = tiny(model_type, **config), prompt(9, 5), []
     for generate in (model.generate, replaying(model)):

@@ -19,7 +19,7 @@ from ..eviction.state import slots_of
 from ..layouts import Allocator, Paged, Pool
 from ..ops.addresses import lengths_of
 from ..ops.pages import token_bytes
-from ..ops.state import NO_LIMIT, Chunk, Softmax
+from ..ops.state import NO_LIMIT, Chunk, Softmax, in_chunks
 from ..policies import Policy
 from . import buffers, reading, store_factory
 from .editing import Commit
@@ -36,11 +36,12 @@ def protected(layer: KVLayer) -> tuple[int, int]:
     return max(layer.store.format.sinks, Policy.sinks), max(layer.store.format.recent, Policy.recent)
 
 
-def attend_only(layer: KVLayer, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+def attend_only(layer: KVLayer, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax, is_chunked: bool) -> Tensor:
     """Attend the history and these tokens without storing them, so that they need no room."""
-    store = layer.store
+    (storage, sequences), bounds = layer.store.view(), layer.store.bounds()
+    storage = in_chunks(storage) if is_chunked else storage
     with ops.running_on(q.device):
-        return layer.kind.attend(layer.operations, *store.view(), Chunk(q, k, v), softmax, store.bounds(), False).out
+        return layer.kind.attend(layer.operations, storage, sequences, Chunk(q, k, v), softmax, bounds, False).out
 
 
 def repeat_scores(layer: KVLayer, q: Tensor, k: Tensor, real: Tensor, passage: Tensor, softmax: Softmax) -> Tensor:

@@ -19,7 +19,7 @@ from ..ops.addresses import first_query
 from ..ops.attention import DENSE, Sparsity
 from ..ops.blocks import DENSE_TAIL, Prefill
 from ..ops.gradients import tracked
-from ..ops.state import MAX_DECODE_TOKENS, Chunk
+from ..ops.state import MAX_DECODE_TOKENS, Chunk, in_chunks
 from ..policies import Policy, require_policy
 from . import buffers, custom_ops, editing, padding, reading, sparse_index, store_factory, validation, writing
 from .refitting import inspect_write
@@ -342,11 +342,12 @@ class KVLayer(nn.Module):
     def attend_eagerly(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, valid: Tensor | None,
         scale: float | None, softcap: float | None, sink_logits: Tensor | None, write_kv: bool,
-        prompt: PromptChunk | None = None,
+        prompt: PromptChunk | None = None, is_chunked: bool = False,
     ) -> Tensor:  # fmt: skip
         """Run `forward` or `attend`, outside a compiler. Without `write_kv`, tokens are seen but not stored.
 
-        `prompt` is given by a caller that knows the tokens to be part of a prompt, and so no decode step.
+        `prompt` is given by a caller that knows the tokens to be part of a prompt, and so no decode step. With
+        `is_chunked`, a query sees only back to the last multiple of the layout's window.
         """
         store, kind, q = self.store, self.kind, validation.heads_first("q", q, self.token_axis)
         if k is None and not write_kv:
@@ -371,6 +372,8 @@ class KVLayer(nn.Module):
                 return self._outward(q.new_empty(*q.shape[:3], spec.kv.v.dim))
             backend = kind.operations(kind.backend_name(self._backend, spec.device, is_tracked))
             (storage, sequences), bounds = store.view(), store.bounds(is_recording)
+            if is_chunked:
+                storage = in_chunks(storage)
             call, sparsity = (backend, storage, sequences, chunk, softmax, bounds), DENSE
             if store.sparse is not None or self._prefill is not None:
                 sparsity = self._sparsity(backend, chunk, prompt, is_recording)

@@ -54,7 +54,10 @@ def visible(queries: Tensor, keys: Tensor, spec: Spec) -> Tensor:
     """Return which keys each query sees, [sequences, heads, queries, keys], from the positions of both."""
     queries, keys = queries[..., None], keys[..., None, :]
     seen = (keys >= 0) & (keys <= queries)
-    return seen & ((queries - keys < spec.window) | (keys < spec.pinned)) if spec.window else seen
+    if not spec.window:
+        return seen
+    reach = queries % spec.window if spec.chunked else spec.window - 1
+    return seen & ((queries - keys <= reach) | (keys < spec.pinned))
 
 
 def run_of(first: Tensor, tokens: int, counts: Tensor | None) -> Tensor:

@@ -63,6 +63,8 @@ class Spec(NamedTuple):
     token_major: bool = False
     # Whether the caller gives the statistics, as it must if sequences share them. If not, `store` measures them.
     fixed_stats: bool = False
+    # Whether a query sees only back to the last multiple of `window`, as in Llama 4. What is stored stays the same.
+    chunked: bool = False
 
 
 class Side(NamedTuple):
@@ -93,6 +95,14 @@ class LastingStorage(Storage):
 
     def __getstate__(self) -> None:
         """Leave the note out of a copy."""
+
+
+def in_chunks(storage: Storage) -> Storage:
+    """Return the same memory with a `chunked` spec. A lasting storage gives the same one each time, with its note."""
+    kept = getattr(storage, "__dict__", {})
+    if "in_chunks" not in kept:
+        kept["in_chunks"] = storage._replace(spec=storage.spec._replace(chunked=True))
+    return kept["in_chunks"]  # type: ignore[no-any-return]
 
 
 class Sequences(NamedTuple):

@@ -30,8 +30,10 @@ def reason_for(module: nn.Module, handle: Handle, mask: Any, options: dict[str, 
     layer = handle.layer
     if argument := _unknown_argument(options):
         return f"the attention argument {argument}"
-    if not (isinstance(mask, LazyMask) and mask.is_causal and mask.window == layer.window and not layer.is_chunked):
+    if not (isinstance(mask, LazyMask) and mask.is_causal and mask.window == layer.window):
         return "a mask that is not plainly causal"
+    if layer.is_chunked and layer.layer.layout.geometry.window not in (0, layer.window):
+        return "attention in chunks"
     if layer.is_latent and not (mla.can_absorb(module, handle.k) and _is_plain_softmax(options) and layer.uses == 1):
         return _NOT_ABSORBED
     return None

@@ -128,7 +128,7 @@ class ModelLayer(CacheLayerMixin):
             observer.before_attention(self.index, (q, k, v, mask, scale, softcap, sink_logits, write_kv))
         is_recording = ops.is_recording(k.device)
         is_first, valid = self._begin(k, mask, write_kv, is_recording)
-        arguments = q, k, v, valid, scale, softcap, sink_logits, write_kv, state.prompt
+        arguments = q, k, v, valid, scale, softcap, sink_logits, write_kv, state.prompt, self.is_chunked
         try:
             if (pending := state.call.checkpoints) and write_kv:
                 start = self.get_seq_length()

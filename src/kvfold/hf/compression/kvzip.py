@@ -45,7 +45,7 @@ class ScoringLayer(ModelLayer):
     ) -> Tensor:  # fmt: skip
         softmax = validation.softmax(q, scale, softcap, sink_logits)
         self.note(self.index, q, k, softmax)
-        return compression.attend_only(self.layer, q, k, v, softmax)
+        return compression.attend_only(self.layer, q, k, v, softmax, self.is_chunked)
 
     def update_decoded(self, q: Any, k: Any, v: Any, mask: Any, write_kv: bool, reason: str | None) -> NoReturn:
         raise CacheError(f"Eviction cannot be combined with {reason}: each head keeps its own tokens.")

@@ -64,8 +64,8 @@ class ModelInfo:
 
     @cached_property
     def always_delegates(self) -> bool:
-        """Whether the model's own attention serves every step, as it does for chunked attention."""
-        return "chunked_attention" in self.types or does_own_attention(self.decoder)
+        """Whether the model's own attention serves every step."""
+        return does_own_attention(self.decoder)
 
     @property
     def can_evict(self) -> bool:

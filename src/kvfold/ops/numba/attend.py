@@ -59,6 +59,12 @@ def _quad(call: Call, job: int, quad: int) -> int:
 
 
 @inner
+def _window_start(layer: Layer, query: int) -> int:
+    """The oldest position in a query's window."""
+    return query - (query % layer.window if layer.chunked else layer.window - 1) if layer.window else 0
+
+
+@inner
 def attend_job(layer: Layer, call: Call, job: int) -> None:
     """One range of one head's slots. The first range also takes the residual tokens and the chunk's own."""
     head, split = job % call.heads, job // call.heads
@@ -66,6 +72,7 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
     length, quantized_end = read_lengths(layer, head)
     count = ints(call.counts)[sequence] + 0 if call.counts else call.tokens
     first = length if call.has_own else length - count
+    oldest, oldest_for_all = _window_start(layer, first), _window_start(layer, first + count - 1)
     tile, records, held = stack(TILE_FLOATS), stack(TILE_LONGS), stack(TILE_LONGS)
 
     slots, end = layer.sinks + layer.recent, min(length, layer.capacity if layer.window else quantized_end)
@@ -94,7 +101,7 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
             position = position_in(start, length, layer.pinned, layer.capacity) if source == 0 else -1
             run = min(stop - start, min(first, quantized_end) - position)
             is_run = position >= layer.sinks and run >= used
-            is_run &= not layer.window or (start >= layer.pinned and first + count - position <= layer.window)
+            is_run &= not layer.window or (start >= layer.pinned and position >= oldest_for_all)
             if is_run and in_place and used == TILE:
                 done, quads = start + run // TILE * TILE, (count * call.group + 3) // 4
                 attend_run(layer, head, _quad(call, job, 0), quads, 4 * call.width, start, done)
@@ -114,7 +121,7 @@ def attend_job(layer: Layer, call: Call, job: int) -> None:
                     record = indexed(layer.residual_index, layer, head) * slots + slot
                 else:
                     position, is_live, record = length + slot, True, index_of(call.k, sequence, own_head, slot)
-                is_live &= not layer.window or first - position < layer.window or position < layer.pinned
+                is_live &= not layer.window or position >= oldest or position < layer.pinned
                 longs(held)[i], longs(records)[i] = (position, record) if is_live else (-1, -1)
                 is_plain &= is_live
             while used % 4:
@@ -186,9 +193,10 @@ def _attend_tile(
         if not is_plain:
             for lane in range(4):
                 query = first + (4 * index + lane) // call.group
+                oldest = _window_start(layer, query)
                 for i in range(used):
                     key = longs(held)[i]
-                    if not 0 <= key <= query or (layer.window and query - key >= layer.window and key >= layer.pinned):
+                    if not 0 <= key <= query or layer.pinned <= key < oldest:
                         x[4 * i + lane] = -np.inf
         accumulate(quad, 4 * width, logits, used, value_tile, values.dim)
 

@@ -67,6 +67,7 @@ class Layer(NamedTuple):
     recent: int
     window: int
     pinned: int
+    chunked: int
     capacity: int
     page_bits: int
     limit: int
@@ -104,7 +105,8 @@ def _layer(spec: Spec, page: tuple[int, int], capacity: int, limit: int, advance
     return Layer(
         _half(spec.k, heads, *places[:4]), _half(spec.v, heads, *places[4:8]), lengths, ends, limits, table,
         quant_stats, residual_index, stats_index, spec.heads, spec.sinks, spec.recent, spec.window, spec.pinned,
-        capacity, size.bit_length() - 1, limit, int(advances), int(bool(quant_stats) and not spec.fixed_stats),
+        int(spec.chunked), capacity, size.bit_length() - 1, limit, int(advances),
+        int(bool(quant_stats) and not spec.fixed_stats),
     )  # fmt: skip
 
 

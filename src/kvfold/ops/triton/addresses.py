@@ -53,6 +53,7 @@ class Constants(NamedTuple):
     window: int
     pinned: int
     token_major: bool
+    chunked: bool
     measures: bool  # whether a write takes the statistics
     page: int  # slots in one; 0 without a table
     advances: bool
@@ -89,7 +90,8 @@ def _constants(spec: Spec, page: int, advances: bool, counting: tuple, fields: t
             unit = (size if coding.kind == EXACT else 2, 4, 1)[field]
             strides += (steps[0] * size // unit, steps[1] * size // unit * (heads > 1), steps[2] * size // unit)
     strides += (step for pair in counting for step in pair or (0, 0))
-    return Constants(*spec[:9], spec.calibrated and not spec.fixed_stats, page, advances, tuple(strides))  # type: ignore[call-arg,arg-type]
+    measures = spec.calibrated and not spec.fixed_stats
+    return Constants(*spec[:9], spec.chunked, measures, page, advances, tuple(strides))  # type: ignore[call-arg,arg-type]
 
 
 @triton.jit

@@ -101,11 +101,17 @@ def count_of(counts: T, sequence: T, tokens: T) -> T:
 
 
 @triton.jit
+def window_start(query: T, SPEC: tl.constexpr) -> T:
+    """The oldest position in a query's window."""
+    return query - (query % SPEC.window if SPEC.chunked else SPEC.window - 1)
+
+
+@triton.jit
 def visible(queries: T, keys: T, SPEC: tl.constexpr) -> T:
     """From positions that broadcast against each other."""
     seen = (keys >= 0) & (keys <= queries)
     if SPEC.window > 0:
-        seen = seen & ((queries - keys < SPEC.window) | (keys < SPEC.pinned))
+        seen = seen & ((keys >= window_start(queries, SPEC)) | (keys < SPEC.pinned))
     return seen
 
 

@@ -19,6 +19,7 @@ from .common import (
     strided,
     strided_chunk,
     visible,
+    window_start,
 )
 from .launching import launch
 from .plans import plan_dense
@@ -65,8 +66,9 @@ def dense_kernel(
     outer = tl.maximum(tl.minimum(own + 1, count), 0) // BLOCK
     low, inner, pinned = 0, 0, 0
     if SPEC.window > 0:
-        low = tl.minimum(tl.maximum(own - SPEC.window + 1, 0) // BLOCK, outer)
-        inner = tl.minimum(tl.cdiv(tl.maximum(own + ROWS - SPEC.window, 0), BLOCK), outer)
+        low = tl.minimum(tl.maximum(window_start(first_query + start, SPEC) - first_key, 0) // BLOCK, outer)
+        shared = window_start(first_query + start + ROWS - 1, SPEC) - first_key
+        inner = tl.minimum(tl.cdiv(tl.maximum(shared, 0), BLOCK), outer)
         pinned = tl.minimum(tl.cdiv(tl.maximum(SPEC.pinned - first_key, 0), BLOCK), low)
 
     channels = tl.arange(0, padded(SPEC.v.dim))[None, :]

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .addresses import KEYS, VALUES, page_of, place_in_page, place_of, position_in
 from .codecs import load_scales, load_words, plane_of, plane_unit, planes_of, words_of
-from .common import EXACT, FP8, LOG2E, LOWEST, T, capped, padded, product, visible
+from .common import EXACT, FP8, LOG2E, LOWEST, T, capped, padded, product, visible, window_start
 from .online import PEAK, exponentiate, store_partial
 from .picks import LEVEL_BITS, chance_of
 from .prefetch import prefetch
@@ -60,7 +60,8 @@ def attend_slots(
             held = pick >> LEVEL_BITS
         elif SPEC.window > 0:
             held = position_in(tile + index, length, SPEC.pinned, capacity)
-            live = (held >= SPEC.sinks) & (held < quantized_end) & ((first - held < SPEC.window) | (held < SPEC.pinned))
+            live = (held >= window_start(first, SPEC)) | (held < SPEC.pinned)
+            live &= (held >= SPEC.sinks) & (held < quantized_end)
         else:
             held = tile + index
             live = (index >= SPEC.sinks - tile) & (index < stop - tile)
