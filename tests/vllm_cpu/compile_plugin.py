@@ -48,7 +48,7 @@ def main():
 
     def run(counts, held=None):
         held = held or [1000] * len(counts)
-        impl.slots.begin_step(np.arange(len(counts)), np.array(counts))
+        impl.slots.begin_step(np.arange(len(counts)), np.array(counts), np.array(counts) > 4)
         batch = builder.build(0, steps_of(held, table[: len(counts)], counts))
         q, k, v = torch.zeros(sum(counts), 6 * HEADS, DIM, dtype=torch.bfloat16).split([4 * HEADS, HEADS, HEADS], 1)
         impl.forward(None, q, k, v, blocks, batch, torch.zeros_like(q))

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from engines import connector, ngram, profile_of, qwen3_5, text
+from engines import INT8, connector, ngram, profile_of, qwen3_5, text
 from graphs import replay_decode_steps
 from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
@@ -87,6 +87,13 @@ def in_folder(name, folder, policy="fail"):
     return connector(name, policy, spec_name="TieringOffloadingSpec", cpu_bytes_to_use=2**22, secondary_tiers=tiers)
 
 
+def wait_for_files(engine, folder):
+    deadline = time.monotonic() + 30
+    while len([x for x in folder.rglob("*") if x.suffix in (".bin", ".safetensors")]) < 2:
+        assert time.monotonic() < deadline
+        engine.answer(text(3), new=1)
+
+
 @pytest.mark.parametrize("name", ["OffloadingConnector", "ExampleConnector"])
 def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_path, log, name):
     model, prompt, folder = tiny(), text(600), tmp_path / "blocks"
@@ -97,10 +104,7 @@ def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_
         return start(model, folder=tmp_path, **profile, **in_folder(name, folder, policy))
 
     (producer := engine_with(same)).answer(prompt, new=1)
-    deadline = time.monotonic() + 30
-    while len([x for x in folder.rglob("*") if x.suffix in (".bin", ".safetensors")]) < 2:
-        assert time.monotonic() < deadline
-        producer.answer(text(3), new=1)
+    wait_for_files(producer, folder)
     stop(producer)
 
     consumer = engine_with(same)
@@ -119,6 +123,24 @@ def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_
     assert result.outputs[0].finish_reason == "error"
     stop(sparse)
     engine_with(other, "recompute").check(prompt, prompt[:590] + text(5))
+
+
+def test_sketches_travel_with_their_blocks_and_only_to_an_engine_that_has_them(start, tmp_path):
+    prompt, folder = text(600), tmp_path / "blocks"
+    tiny().save_pretrained(tmp_path)
+    settings = profile_of(tiny(), tmp_path / "profile")["additional_config"]
+
+    def answer(budget):
+        options = in_folder("OffloadingConnector", folder, "recompute")
+        engine = start(tiny(), folder=tmp_path, additional_config=settings | {"kvfold_sparse": budget}, **options)
+        (found,) = engine.answer(prompt)
+        wait_for_files(engine, folder)
+        stop(engine)
+        return found, engine.errors([found]).max()
+
+    (first, drawn), (second, _), (_, dense) = map(answer, (48, 48, False))
+    assert second.cached == 512 and dense < INT8 < drawn
+    torch.testing.assert_close(second.logprobs, first.logprobs, atol=INT8, rtol=0)
 
 
 def test_an_offer_of_all_but_one_token_is_cut_to_a_blocks_edge(start, tmp_path, monkeypatch, batches):

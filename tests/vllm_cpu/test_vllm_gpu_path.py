@@ -31,7 +31,7 @@ def test_decode_steps_replayed_as_a_graph_would(start, monkeypatch, options, cac
     assert engine.check(first.prompt[:257])[0].cached == cached
     # The shortest prompt's sinks were written by decode steps.
     (short,) = engine.check(text(1), new=4)
-    ours = engine.layers[1].impl.memory._carved(engine.layers[1].kv_cache)[1]
+    ours = engine.layers[1].impl.memory._carved(engine.layers[1].kv_cache).sinks_in_blocks
     theirs = engine.model(torch.tensor([short.prompt + short.ids[:3]])).past_key_values.layers[1]
     assert ((ours - torch.cat([theirs.keys, theirs.values])).flatten(1).abs().amax(1) < 1e-4).any()
     assert set(replays) == {(1, 1), (3, 1)}
@@ -76,7 +76,7 @@ def test_a_step_never_reads_the_device_and_takes_no_more_calls_for_more_requests
         lengths, counts = [0, 256] * (requests // 2), [1] + [count] * (requests - 1)
         for index, length in enumerate(lengths):
             builder.slots.add(index, length, None)
-        builder.slots.begin_step(np.arange(requests), np.array(counts))
+        builder.slots.begin_step(np.arange(requests), np.array(counts), np.array(counts) > 4)
         common = steps_of(lengths, table, counts)
         q, k, v = (torch.empty(sum(counts), heads, 16, device=meta) for heads in (4, 2, 2))
         with Counting() as counting:

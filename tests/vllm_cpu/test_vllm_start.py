@@ -145,14 +145,16 @@ def test_the_entry_point_loads_nothing_more_of_kvfold():
 
 @pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks_each_take_their_own_part_of_the_profile(start, tmp_path, ranks):
-    """They also draw for a long prompt as one does."""
+    """They also draw for a long prompt, and for its steps, as one does."""
     model = with_outliers(max_position_embeddings=2048)
     options, prompt = profile_of(model, tmp_path / "profile"), text(300)
-    options["additional_config"]["kvfold_sparse_prefill"] = 256
+    options["additional_config"] |= {"kvfold_sparse_prefill": 256, "kvfold_sparse": 128}
     options |= {"max_model_len": 2048, "max_num_batched_tokens": 2048}
     one, two = (start(model, "int4", **options, **{ranks: count}) for count in (1, 2))
     long = text(1900)
-    torch.testing.assert_close(*(x.answer(long, new=1)[0].logprobs for x in (one, two)), atol=1e-3, rtol=0)
+    alone, shared = (x.answer(long, new=3)[0].logprobs for x in (one, two))
+    torch.testing.assert_close(shared[0], alone[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(shared, alone, atol=0.05, rtol=0)
     for alone, shared in zip(
         *(x.answer(prompt, prompt[:280] + prompt[:40], prompt[:20]) for x in (one, two)), strict=True
     ):

@@ -49,6 +49,11 @@ class Sparse:
         """Return the budget of a sequence of so many tokens."""
         return self.budget or AUTO_BUDGET + (tokens >> AUTO_SHIFT)
 
+    @property
+    def shift(self) -> int:
+        """The budget grows by the length >> this."""
+        return AUTO_SHIFT if self.budget is None else 31
+
 
 @dataclass(frozen=True)
 class SparsePrefill:

@@ -18,7 +18,6 @@ from ..ops.addresses import narrowed, run_of
 from ..ops.pages import token_bytes
 from ..ops.reference.sketching import fit_sketch
 from ..ops.sketch import LEAST_GAIN, TAIL, Sketch, first_drawn, sketch_width
-from .sparse_config import AUTO_SHIFT
 from .stores.base import Store
 from .stores.paged import upload
 
@@ -51,8 +50,7 @@ def sketch_for_step(store: Store, backend: ops.Backend, seed: int, is_recording:
 def sketch_of(store: Store, seed: int) -> Sketch:
     assert store.sparse is not None
     codes, scales, stats, lengths = (store.tensors[f"sketch_{name}"] for name in Sketch._fields[:4])
-    shift = AUTO_SHIFT if store.sparse.budget is None else 31
-    return Sketch(codes, scales, stats, lengths, store.sparse.budget_at(0), shift, seed)
+    return Sketch(codes, scales, stats, lengths, store.sparse.budget_at(0), store.sparse.shift, seed)
 
 
 def budget_in_use(store: Store) -> int | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Segment, Tiles
+from .pooled import PagedSketch, PooledDraw
 from .sketch import Buffer, Draw, Fetched, Sketch
 from .state import Attended, Bounds, Chunk, FlatKeys, Partial, QueryRing, Sequences, Softmax, Spec, Storage
 
@@ -47,6 +48,22 @@ class Backend(Protocol):
 
     def store(self, storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
         """Pack the chunk's real tokens into the slots after each length. A head that would pass a limit takes none."""
+
+    def store_sketched(
+        self, storage: Storage, sequences: Sequences, sketch: PagedSketch, chunk: Chunk, bounds: Bounds
+    ) -> None:
+        """Run `store`, and sketch the keys into their pages. The caller advances the lengths; see `ops.pooled`."""
+
+    def draw_pooled(
+        self, storage: Storage, sequences: Sequences, sketch: PagedSketch, chunk: Chunk, softmax: Softmax,
+        may_draw: Tensor,
+    ) -> PooledDraw:  # fmt: skip
+        """Run `draw` for each sequence that brings one query and has a 1 in the int32 `may_draw`."""
+
+    def step_pooled(
+        self, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, drawn: PooledDraw
+    ) -> Attended:
+        """Run `step_drawn` for the sequences that drew, and `step` for the others. The chunk is stored already."""
 
     def unpack(
         self, storage: Storage, sequences: Sequences, positions: Tensor, dtype: torch.dtype

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionImpl
 from .. import ops
 from ..formats import Format
 from ..ops.state import Chunk, Softmax
-from . import prefill, refusals
+from . import prefill, refusals, sparse_steps
 from .batch import Batch
 from .memory import LayerMemory, spec_of
 from .plugin import FORMATS
@@ -76,30 +76,39 @@ class KvfoldAttention(AttentionImpl):
             for part, exact in zip(attn_metadata.prefills, self.source.kept, strict=True):
                 prefill.attend(self, part, query, exact, kv_cache, output)
             if decodes := attn_metadata.decodes:
-                chunk, storage = _decode_chunk(decodes, query, None, None), self.memory.storage(kv_cache)
-                out, _ = self.backend.step(storage, decodes.read, chunk, self.softmax, decodes.bounds, write_kv=False)
-                output[decodes.tokens] = out[:, :, 0] if chunk.ragged is None else out[0].transpose(0, 1)
+                output[decodes.tokens] = self._decode(decodes, attn_metadata.may_draw, query, kv_cache)
         if self.source.last_reader is self:
             self.source.kept = []
         return output
 
     def _store(self, batch: Batch, key: Tensor, value: Tensor, kv_cache: Tensor) -> list[Exact]:
         """Write the step's tokens, and copy sinks between slots and blocks."""
-        (decodes, prefills, saves, restores), memory = batch, self.memory
-        storage = memory.storage(kv_cache)
+        (decodes, prefills, saves, restores, _), memory = batch, self.memory
         if decodes:
-            self.backend.store(storage, decodes.written, _decode_chunk(decodes, None, key, value), decodes.bounds)
+            memory.store(self.backend, kv_cache, decodes.written, _decode_chunk(decodes, None, key, value))
         kept = [prefill.store(self, part, key, value, kv_cache, self.last_reader is not self) for part in prefills]
         memory.hand_over(kv_cache, saves, restores)
         if restores:
             prefill.update_sinks(memory, prefills, kept)
         return kept
 
+    def _decode(self, part: Part, may_draw: Tensor | None, query: Tensor, kv_cache: Tensor) -> Tensor:
+        """Attend decode steps. A layer with sketches launches the same for any lengths, as a CUDA graph needs."""
+        chunk, storage = _decode_chunk(part, query, None, None), self.memory.storage(kv_cache)
+        if (sketch := self.memory.sketch(kv_cache)) is None:
+            out, _ = self.backend.step(storage, part.read, chunk, self.softmax, part.bounds, write_kv=False)
+        else:
+            assert may_draw is not None
+            drawn = self.backend.draw_pooled(storage, part.read, sketch, chunk, self.softmax, may_draw)
+            out, _ = self.backend.step_pooled(storage, part.read, chunk, self.softmax, drawn)
+        return out[:, :, 0] if chunk.ragged is None else out[0].transpose(0, 1)
+
     def _scratch_bytes(self, query: Tensor) -> int:
-        """Return about the most that a step takes: its prefills' scratch, or its decode steps' partial sums."""
+        """Return about the most that a step takes: its prefills' scratch, or its decode steps' sums and picks."""
         rows = min(self.config.scheduler_config.max_num_seqs, len(query))
         partials = 2 * rows * (1 + self.config.num_speculative_tokens) * self.num_heads * self.head_size * 4
-        return max(prefill.scratch_bytes(self, query), 2 * query.nbytes + partials)
+        picks = sparse_steps.scratch_bytes(self.memory, rows, self.config.model_config.max_model_len)
+        return max(prefill.scratch_bytes(self, query), 2 * query.nbytes + partials + picks)
 
 
 def _decode_chunk(part: Part, q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Chunk:
@@ -121,8 +130,12 @@ def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
     """Give memory to the layers that have just loaded. vLLM counts it with the weights, and its blocks get the rest."""
     slots, device = config.scheduler_config.max_num_seqs, config.device_config.device
     layers = {name: x.impl for name, x in layers_of(config).items() if not hasattr(x.impl, "memory")}
+    settings, is_drafter = read_settings(config.additional_config), backends.model_tag == "eagle_head"  # MTP's too
+    if settings.sparse is not None and not is_drafter:
+        sparse_steps.check(config, settings, layers.values())
     for name, layer in layers.items():
-        layer.memory = LayerMemory(layer.spec, slots, dtype, device) if layer.source is layer else layer.source.memory
+        is_own = layer.source is layer
+        layer.memory = LayerMemory(layer.spec, slots, dtype, device, settings.sparse) if is_own else layer.source.memory
         backend = ops.choose(None, layer.memory.residual.device)
         layer.backend = ops.load(backend)
         layer.prefill_method = prefill.choose_method(name, layer)
@@ -133,11 +146,13 @@ def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
     )  # fmt: skip
     for method, count in Counter(str(x.prefill_method) for x in layers.values()).items():
         logger.info("kvfold: %d layers prefill with %s.", count, method)
-    if backends.model_tag == "eagle_head":  # which MTP has too
+    if is_drafter:
         logger.info("kvfold: that was the drafter, which has no profile.")
-    elif (path := read_settings(config.additional_config).profile) is not None:
+    elif (path := settings.profile) is not None:
         checked = set_key_stats(path, config, memories)
         logger.info("kvfold: key statistics from %s, which fits the model's %s.", path, checked)
+        if settings.sparse is not None:
+            logger.info("kvfold: %s", sparse_steps.summary(config, settings.sparse))
     else:
         logger.warning(
             "kvfold: no profile, so keys are only rotated, which is less accurate. `kvfold serve` makes one."

@@ -16,6 +16,7 @@ from .attention import KvfoldAttention
 from .batch import BatchBuilder
 from .memory import BLOCK_SIZE, token_bytes
 from .plugin import FORMATS
+from .settings import read_settings
 
 
 class KvfoldBackend(AttentionBackend):
@@ -51,7 +52,11 @@ class KvfoldBackend(AttentionBackend):
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         config = get_current_vllm_config()
-        size = token_bytes(Format(FORMATS[config.cache_config.cache_dtype]), spec.head_size, config.model_config.dtype)
+        format, sparse = (
+            Format(FORMATS[config.cache_config.cache_dtype]),
+            read_settings(config.additional_config).sparse,
+        )
+        size = token_bytes(format, spec.head_size, config.model_config.dtype, sparse)
         # One more byte is the least room that a connector's stamp can get.
         return replace(spec, state_content_bytes=size + (config.kv_transfer_config is not None))
 

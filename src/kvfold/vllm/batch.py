@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
@@ -15,6 +16,7 @@ from .memory import BLOCK_SIZE, RECENT, Handover
 from .prefill_groups import Group, PrefillBuilder
 from .rows import Part, Rows, columns_shape, describe, on_device
 from .slots import Slots
+from .sparse_steps import shortest_drawn
 
 
 class Batch(NamedTuple):
@@ -22,6 +24,7 @@ class Batch(NamedTuple):
     prefills: list[Group]
     saves: Handover | None
     restores: Handover | None
+    may_draw: Tensor | None  # for each of the decodes, if a layer has sparse steps
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -38,9 +41,12 @@ class BatchBuilder(AttentionMetadataBuilder):
         self.window = max(windows) if all(windows) else None
         # Drafts reach past a window, and the host's lengths past the device's. Together that is less than RECENT.
         pages = -(-(self.window + (RECENT if self.drafts else 0)) // BLOCK_SIZE) + 1 if self.window else 0
-        # A CUDA graph reads these two at the addresses that it was captured with.
+        # A CUDA graph reads these three at the addresses that it was captured with.
         self.columns = torch.zeros(columns_shape(most), dtype=torch.int32, device=device)
         self.ring = torch.zeros(most, pages, dtype=torch.int32, device=device)
+        self.may_draw = torch.zeros(most, dtype=torch.int32, device=device)
+        drawing = (x.impl.memory for x in layers if x.impl.memory.sketch_stats is not None)
+        self.shortest_drawn = next((shortest_drawn(x.sparse) for x in drawing), None)
         self.prefills = PrefillBuilder(kv_cache_spec, vllm_config, self.slots, self.window)
 
     def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **options: Any) -> Batch:
@@ -51,10 +57,11 @@ class BatchBuilder(AttentionMetadataBuilder):
         steps = int(np.argmax(np.append(rows.counts > 1 + self.drafts, True)))
         decodes = self._decodes(rows.pick(slice(steps)), common) if steps else None
         prefills = self.prefills.build(rows, steps, common)
+        may_draw = self._may_draw(rows.pick(slice(steps)))
         if step is None:
-            return Batch(decodes, prefills, None, None)
+            return Batch(decodes, prefills, None, None, may_draw)
         saves, restores = (self._handover(x, rows, common.block_table_tensor) for x in (step.saves, step.restores))
-        return Batch(decodes, prefills, saves, restores)
+        return Batch(decodes, prefills, saves, restores, may_draw)
 
     def _rows(self, common: CommonAttentionMetadata) -> Rows:
         counts, ends = np.diff(common.query_start_loc_cpu.numpy()), common.seq_lens_cpu_upper_bound.numpy()
@@ -81,6 +88,15 @@ class BatchBuilder(AttentionMetadataBuilder):
         # the kernels of the greatest.
         most, tokens = (1, len(table)) if rows.counts.max() <= 1 else (1 + self.drafts, int(rows.counts.sum()))
         return Part(slice(tokens), ragged._replace(most=most), written, written._replace(lengths=ends), Bounds())
+
+    def _may_draw(self, rows: Rows) -> Tensor | None:
+        """Mark the long requests that generate. A request's neighbours have no say in whether it draws."""
+        if self.shortest_drawn is None or not len(rows.lengths):
+            return None
+        is_long = rows.lengths >= self.shortest_drawn
+        if (step := self.slots.step) is not None:  # a prompt's chunk may have one token too
+            is_long[: len(step.slots)] &= ~step.in_prompt[: len(is_long)]
+        return async_tensor_h2d(is_long.astype(np.int32), out=self.may_draw[: len(is_long)])
 
     def _handover(self, chosen: np.ndarray, rows: Rows, table: Tensor) -> Handover | None:
         if not len(index := np.flatnonzero(chosen)):

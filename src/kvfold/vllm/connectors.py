@@ -46,6 +46,8 @@ class Stamp:
         digest = xxhash.xxh3_128(json.dumps(settings).encode())
         for layer in layers:
             digest.update(layer.impl.memory.quant_stats.cpu().numpy().tobytes())
+            if layer.impl.memory.sparse is not None:  # its blocks are laid out otherwise
+                digest.update(b"sketches")
         self.digest = torch.tensor(list(digest.digest()), dtype=torch.uint8, device=self.layer.kv_cache.device)
 
     def write(self, blocks: list[int]) -> None:

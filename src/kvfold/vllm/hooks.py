@@ -106,7 +106,7 @@ def _hook_worker(worker: Any, config: VllmConfig) -> None:
             slots.step = None
             return batch, uniform_tokens
         drafts = 0 if batch.num_draft_tokens_np is None else batch.num_draft_tokens_np
-        step = slots.begin_step(batch.idx_mapping_np, batch.num_scheduled_tokens - drafts)
+        step = slots.begin_step(batch.idx_mapping_np, batch.num_scheduled_tokens - drafts, batch.is_prefilling_np)
         if step.saves.any() or step.restores.any():
             return batch._replace(decode_graph_eligible=False), None
         return batch, uniform_tokens

@@ -66,7 +66,7 @@ def store(layer: Layer, group: Group, key: Tensor, value: Tensor, kv_cache: Tens
     if is_shared:  # a compiled model uses their memory again before the readers run
         k, v = k.clone(), v.clone()
     exact = Exact(k, v, memory.copy_slots(group.written.residual_index) if group.bounds.longest else None)
-    layer.backend.store(memory.storage(kv_cache), group.written, Chunk.flat(None, k, v, group.ragged), group.bounds)
+    memory.store(layer.backend, kv_cache, group.written, Chunk.flat(None, k, v, group.ragged))
     return exact
 
 

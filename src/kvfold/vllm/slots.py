@@ -14,6 +14,7 @@ class Step(NamedTuple):
     quantized_end: np.ndarray  # before the step
     saves: np.ndarray  # the mask of those that may write sinks, which then go to their first block
     restores: np.ndarray  # the mask of those that arrive with a history, and take their sinks from its first block
+    in_prompt: np.ndarray  # the mask of those that are still reading their prompt, or reading again after a preemption
 
 
 class Slots:
@@ -38,10 +39,11 @@ class Slots:
         self.sinks_to_come[self.by_index[index]] = max(SINKS - length, 0)
         self.sparse_ends[self.by_index[index]] = sparse_end
 
-    def begin_step(self, indices: np.ndarray, counts: np.ndarray) -> Step:
+    def begin_step(self, indices: np.ndarray, counts: np.ndarray, in_prompt: np.ndarray) -> Step:
         """Start a step for these requests. `counts` are the tokens that each brings, without drafts."""
         slots = self.by_index[indices]
-        self.step = Step(slots, self.quantized_end[slots], self.sinks_to_come[slots] > 0, self.lacks_sinks[slots])
+        saves, restores = self.sinks_to_come[slots] > 0, self.lacks_sinks[slots]
+        self.step = Step(slots, self.quantized_end[slots], saves, restores, in_prompt)
         self.sinks_to_come[slots] = (self.sinks_to_come[slots] - counts).clip(min=0)
         self.lacks_sinks[slots] = False
         return self.step

@@ -30,7 +30,10 @@ def set_key_stats(path: str, config: VllmConfig, memories: Mapping[str, LayerMem
         place, own = plan.attention.index(extract_layer_index(name)), memory.spec.heads
         means, gains = profile.key_means[place], profile.key_gains[place]
         first = 0 if own == len(means) else rank * len(means) // ranks  # with few heads, neighbouring ranks share one
-        memory.set_key_stats(means[first : first + own], gains[first : first + own])
+        # With this seed, a head draws the same under any split.
+        memory.set_key_stats(
+            means[first : first + own], gains[first : first + own], (place * len(means) + first) // own
+        )
     return "config and weights" if has_weights else "config; its weights could not be compared"
 
 

@@ -1,11 +1,12 @@
 """The operations in plain PyTorch: the definition of each kernel, and the back end for any device."""
 
-from .attention import attend_segment, step, step_drawn
+from .attention import attend_segment, step, step_drawn, step_pooled
 from .blocks import attend_blocks, draw_blocks, probe_blocks
 from .compact import compact
 from .digest import digest
 from .draw import draw
 from .fetch import fetch
+from .pooled import draw_pooled, store_sketched
 from .remember import remember
 from .rope import apply_rope
 from .scores import alignment, last_similar, peak_weights, received
@@ -25,6 +26,7 @@ __all__ = [
     "digest",
     "draw",
     "draw_blocks",
+    "draw_pooled",
     "encode_sketch",
     "fetch",
     "last_similar",
@@ -34,7 +36,9 @@ __all__ = [
     "remember",
     "step",
     "step_drawn",
+    "step_pooled",
     "store",
+    "store_sketched",
     "unpack",
     "unpack_flat",
     "unpack_side",

@@ -19,11 +19,13 @@ from ..addresses import (
     take,
     visible,
 )
+from ..pooled import PooledDraw
 from ..sketch import Draw, Fetched
 from ..state import Attended, Bounds, Chunk, Partial, Sequences, Side, Softmax, Spec, Storage
 from . import codecs, stats
 from .codecs import Vectors
 from .draw import chance_of, slots_of
+from .pooled import chances_of
 from .ragged import rectangular, to_flat, to_rows
 from .store import store
 from .unpack import packed_at
@@ -55,12 +57,25 @@ def step_drawn(
     return _step(storage, sequences, chunk, softmax, bounds, write_kv, blocks)
 
 
-def _all_slots(storage: Storage, sequences: Sequences, bounds: Bounds) -> Iterator[_Block]:
+def step_pooled(storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, drawn: PooledDraw) -> Attended:
+    blocks = _all_slots(storage, sequences, Bounds(), chances_of(drawn, capacity_of(storage, sequences)))
+    return _step(storage, sequences, chunk, softmax, Bounds(), False, blocks)
+
+
+def _all_slots(
+    storage: Storage, sequences: Sequences, bounds: Bounds, chances: Tensor | None = None
+) -> Iterator[_Block]:
     spec, end, capacity = storage.spec, quantized_end(storage.spec, sequences), capacity_of(storage, sequences)
     for slots in slices(min(bounds.longest, capacity), _block_size(spec, sequences)):
         held = position_in(_arange(slots, end), lengths_of(sequences), spec.pinned, capacity)
         keys, values = (_slice(storage, sequences, side, slots) for side in (storage.k, storage.v))
-        yield _Block(keys, values, torch.where((held >= spec.sinks) & (held < end), held, -1))
+        held = torch.where((held >= spec.sinks) & (held < end), held, -1)
+        if chances is None:
+            yield _Block(keys, values, held)
+        else:
+            yield _Block(
+                keys, values, torch.where(chances[..., slots] > 0, held, -1), -chances[:, :, None, slots].log()
+            )
 
 
 def _drawn_slots(storage: Storage, sequences: Sequences, drawn: Draw, fetched: Fetched | None) -> Iterator[_Block]:

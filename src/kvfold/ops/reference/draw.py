@@ -21,7 +21,7 @@ from ..sketch import (
     Sketch,
     first_drawn,
 )
-from ..state import Bounds, Chunk, Sequences, Softmax, Storage
+from ..state import Bounds, Chunk, Sequences, Softmax, Spec, Storage
 from .sketching import decode_sketch, sketch_queries
 
 # Slots whose sketches are decoded at once.
@@ -37,11 +37,7 @@ def draw(
     spec, (batch, heads, capacity, _) = storage.spec, sketch.codes.shape
     q = chunk.q.float().reshape(batch, heads, -1, spec.k.dim) * softmax.scale
     slots = torch.arange(min(max(bounds.longest, 1), capacity), device=q.device)
-    lengths, counts = lengths_of(sequences), counts_of(chunk)
-    end = quantized_end(spec, sequences) if counts is None else quantized_end(spec, sequences) * (counts > 0)
-    first, stop = first_drawn(spec.sinks), sketch.lengths[..., None].minimum(end.minimum(lengths - TAIL))
-    budget = sketch.budget + ((stop - first).clamp(min=0) >> sketch.shift)
-    span = torch.where(stop - first > LEAST_GAIN * budget, stop - first, 0)
+    first, (end, span, budget) = first_drawn(spec.sinks), spans_of(spec, sequences, sketch, chunk)
 
     logits = capped(_estimates(q, sketch, len(slots)), softmax)
     offsets = _offsets(logits, _residual_lse(storage, sequences, q, softmax), first, span, budget)
@@ -50,6 +46,15 @@ def draw(
     levels = level_of(chances)
     is_read = (slots >= spec.sinks) & (slots < end) & (uniform(slots, heads, sketch.seed) < chance_of(levels))
     return list_picks(levels[:, :, None], is_read[:, :, None])
+
+
+def spans_of(spec: Spec, sequences: Sequences, sketch: Sketch, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each head's end of packed slots, how many it draws from (0 if it reads them all), and its budget."""
+    lengths, counts = lengths_of(sequences), counts_of(chunk)
+    end = quantized_end(spec, sequences) if counts is None else quantized_end(spec, sequences) * (counts > 0)
+    span = sketch.lengths[..., None].minimum(end.minimum(lengths - TAIL)) - first_drawn(spec.sinks)
+    budget = sketch.budget + (span.clamp(min=0) >> sketch.shift)
+    return end, torch.where(span > LEAST_GAIN * budget, span, 0), budget
 
 
 def list_picks(levels: Tensor, is_read: Tensor) -> Draw:

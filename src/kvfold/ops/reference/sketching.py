@@ -40,7 +40,12 @@ def fit_sketch(keys: Tensor, quant_stats: Tensor) -> Tensor:
 
 
 def encode_sketch(sketch: Sketch, keys: Tensor, slots: Tensor) -> None:
-    (centre, balance), width = sketch.stats[:, :, None].unbind(3), sketch.stats.shape[3]
+    scatter(sketch[:2], sketch_keys(keys, sketch.stats), None, slots)
+
+
+def sketch_keys(keys: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the codes and the scales of fp32 keys."""
+    (centre, balance), width = stats[:, :, None].unbind(3), stats.shape[3]
     x, unit = _whole((pad(keys, (0, width - keys.shape[3])) - centre) / balance, KEY_PEAK)
     y = x @ _signs(width, x.device)
     step = y.abs().sum(3, keepdim=True).clamp(min=1) * (STEP / width)
@@ -48,7 +53,7 @@ def encode_sketch(sketch: Sketch, keys: Tensor, slots: Tensor) -> None:
     # Least squares would shrink the logits, and so flatten the chances. This scale is unbiased, as in RaBitQ.
     scales = x.square().sum(3, keepdim=True) / ((codes + 0.5) * y).sum(3, keepdim=True).clamp(min=1)
     a, b, c, d = (codes.nan_to_num() + 2).to(torch.uint8).unflatten(3, (-1, 4)).unbind(4)
-    scatter(sketch[:2], (a | b << 2 | c << 4 | d << 6, (scales * unit * width**0.5).bfloat16()), None, slots)
+    return a | b << 2 | c << 4 | d << 6, (scales * unit * width**0.5).bfloat16()
 
 
 def sketch_queries(q: Tensor, stats: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,13 +10,15 @@ from .draw import draw
 from .drawn import step_drawn
 from .fetch import fetch
 from .peaks import peak_weights
+from .pooled_draw import draw_pooled
+from .pooled_step import step_pooled
 from .received import received
 from .remember import remember
 from .rope import apply_rope
 from .similarity import alignment, last_similar
 from .sketching import encode_sketch
 from .step import step
-from .store import store
+from .store import store, store_sketched
 from .unpack import unpack, unpack_flat, unpack_side
 
 PREFERS_SDPA = False
@@ -32,6 +34,7 @@ __all__ = [
     "digest",
     "draw",
     "draw_blocks",
+    "draw_pooled",
     "encode_sketch",
     "fetch",
     "last_similar",
@@ -41,7 +44,9 @@ __all__ = [
     "remember",
     "step",
     "step_drawn",
+    "step_pooled",
     "store",
+    "store_sketched",
     "unpack",
     "unpack_flat",
     "unpack_side",

@@ -26,7 +26,7 @@ def load_group(q: T, head: T, members: T, SPEC: tl.constexpr, GROUP: tl.constexp
 
 @triton.jit
 def sketch_queries(stats: T, q: T, head: T, scale: T, SPEC: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr) -> T:
-    """Prepare what `estimate` takes: the planes, and for each column the start of its sum, its unit and its shift."""
+    """From the head's own `stats`, what `estimate` takes: the planes, and each column's start, unit and shift."""
     width: tl.constexpr = sketch_width(SPEC.k.dim)
     group: tl.constexpr = padded(GROUP, 1)
     columns, index = tl.arange(0, PACK * group), tl.arange(0, PACK * width)[None, :]
@@ -34,7 +34,7 @@ def sketch_queries(stats: T, q: T, head: T, scale: T, SPEC: tl.constexpr, GROUP:
     starts = start_of(q, head // SPEC.heads) + (head % SPEC.heads * GROUP + members).to(tl.int64) * q.head
     is_own = (members < GROUP)[:, None] & (index // width == (columns // group)[:, None]) & (channels < SPEC.k.dim)
     x = tl.load(q.data + starts[:, None] + channels, is_own, 0.0).to(tl.float32) * scale
-    stats += head.to(tl.int64) * 2 * width + channels
+    stats += channels
     shift = tl.sum(x * tl.load(stats + CENTRE * width), 1) * LOG2E
     x = rotate(x * tl.load(stats + BALANCE * width), width)
     unit = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) * (1 / QUERY_PEAK)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..blocks import BLOCK, TILE
+from ..pooled import MOST_SCANS
 from ..sketch import MOST_SAMPLES, RUN
 from ..state import EXACT, MAX_DIM, NO_LIMIT, Spec
 from .common import INTERPRETED
@@ -23,6 +24,7 @@ class StepPlan(NamedTuple):
     scan: int = 1  # rows whose lengths are read at once
     unmasked: bool = False  # whether a head is whole tiles of codes, which then need no mask
     overlaps: bool = False  # whether the launch may begin while the one before it runs
+    list_stages: int | None = None  # of a loop over picks, if not `stages`
 
 
 class MergePlan(NamedTuple):
@@ -39,6 +41,9 @@ class DrawPlan(NamedTuple):
     stages: int
     sample_warps: int
     overlaps: bool = False  # whether the scan may begin while the sample runs, which could crowd it on few processors
+    is_paged: bool = False  # whether the sketches lie in the storage's pages
+    registers: int = 255
+    early: int = 0
 
 
 class UnpackPlan(NamedTuple):
@@ -136,6 +141,28 @@ def plan_drawn(
     # Five stages fetch codes two tiles ahead, and their picks two more. A buffer's second loads leave no room.
     plan = plan._replace(stages=5) if plan.warps == 2 and spec.k.bits < 8 and not is_buffered else plan
     return plan, MergePlan(64, 4, overlaps) if lists > 16 else MergePlan(16, 1, overlaps)
+
+
+@cache
+def plan_pooled_draw(width: int, heads: int, group: int, device: torch.device) -> tuple[DrawPlan, int]:
+    """The plan, whose `lists` all sequences share, and the programs that sample for each of the `heads` KV heads."""
+    plan = plan_draw(width, heads, group, device)._replace(is_paged=True)
+    if INTERPRETED:
+        return plan._replace(lists=3), 2
+    lists, samplers = (max(min(processors(device) * x, MOST_SCANS) // heads, 1) for x in (4, 2))
+    return plan._replace(lists=lists, overlaps=can_overlap(device), registers=128), samplers
+
+
+@cache
+def plan_pooled_step(
+    spec: Spec, page: int, dtype: torch.dtype, rows: int, queries: int, tokens: int, grain: int, lists: int,
+    device: torch.device,
+) -> tuple[StepPlan, int, int, MergePlan]:  # fmt: skip
+    """`plan_step`, with the programs of a lane: those that have the dense schedule, and all."""
+    plan, dense, merge = plan_step(spec, page, dtype, rows, spec.heads, queries, tokens, grain, device)
+    # Seven stages fetch codes two tiles ahead, their pages two more, and their picks two more.
+    plan = plan._replace(list_stages=7 if plan.warps == 2 and spec.k.bits < 8 else min(plan.stages + 1, 4))
+    return plan, dense, max(dense, lists), merge
 
 
 @cache

@@ -53,7 +53,7 @@ def attend_slots(
 
     first, index = queries.first, tl.arange(0, block)
     steps = index.to(tl.int64) if picks is None else None
-    for tile in range(start, stop, block):
+    for tile in tl.range(start, stop, block, num_stages=None if picks is None else PLAN.list_stages):
         if picks is not None:
             live = index < stop - tile
             pick = tl.load(picks + tile + index, live, 0)
@@ -76,7 +76,7 @@ def attend_slots(
             page = page_of(state, head, tile + block, capacity, SPEC)
         # Any code is a finite number, so dead ones may be read; it is their scales that must be masked.
         read = index < stop - tile if is_packed else live
-        if PLAN.unmasked:
+        if PLAN.unmasked and picks is None:
             read = tl.full((block,), True, tl.int1)
 
         words = _words(state, buffer, place, line, steps, read, KEYS, SPEC)

@@ -19,29 +19,52 @@ def split_kernel(
     """`scratch` gets each row's spans, and then partials that are [lane, query, partial]."""
     wait_for_previous(PLAN.overlaps)
     let_next_start(PLAN.overlaps)
+    programs = tl.num_programs(2)
+    attend_range(
+        state, q, k, v, counts, counts, None, scratch, programs, programs + 2 * rows, rows, tokens, capacity, scale,
+        softcap, SPEC, GROUP, LANES, SEES_ALL, PLAN,
+    )  # fmt: skip
+
+
+@triton.jit
+def attend_range(
+    state: T, q: T, k: T, v: T, counts: T, whole: T, lists: T, scratch: T, programs: T, columns: T, rows: T, tokens: T,
+    capacity: T, scale: T, softcap: T,
+    SPEC: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, SEES_ALL: tl.constexpr, PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Attend this program's range of the schedule. Each query has room for `columns` partials.
+
+    A sequence with a 0 in `whole` has only its residual tokens in the schedule. `lists` are a `PooledDraw`'s `starts`.
+    """
     unit: tl.constexpr = residual_unit(SPEC.sinks + SPEC.recent)
     lead: tl.constexpr = lead_of(SPEC.sinks + SPEC.recent, k is not None)
     width: tl.constexpr = SPEC.v.dim + 4
-    lane, program, programs = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    lane, program = tl.program_id(0), tl.program_id(2)
     size, first_row, end_row, origin = find_kv_range(
-        state, counts, lane, program, programs, rows, tokens, capacity, SPEC, LANES, PLAN, lead
+        state, whole, lane, program, programs, rows, tokens, capacity, SPEC, LANES, PLAN, lead
     )
     start = program * size
     # Addresses that were worked out ahead of the loop would not fit in the registers.
     for row in tl.range(first_row, end_row, num_stages=1, disable_licm=True):
         head, count = row * LANES + lane, count_of(counts, sequence_of(row, SPEC, LANES), tokens)
         length, quantized_end = read_lengths(state, head, SPEC)
-        end = slots_to_read(state, head, count, capacity, True, SPEC)
+        readers = count if lists is None else tl.load(whole + row)
+        end = slots_to_read(state, head, readers, capacity, True, SPEC)
         units, first = lead + tl.cdiv(end, PLAN.block), length - count if k is None else length
         if (origin >= start) & (lane + tl.program_id(1) == 0):
             publish(scratch.to(tl.pointer_type(tl.int32)), row, origin, units, size, lead)
+            if lists is not None:
+                if readers == 0:  # its other partials are those of its lists
+                    for side in tl.static_range(2):
+                        partial = programs + 2 * rows + tl.load(lists + row + side)
+                        tl.store(scratch.to(tl.pointer_type(tl.int32)) + row * 4 + 2 + side, partial)
 
         low, high = tl.maximum(start - origin, 0), tl.minimum(start + size - origin, units)
         if len(q) == FLAT:  # a flat batch has no padding, so a tile with no query has nothing to write
             if tl.program_id(1) * PLAN.rows >= count * GROUP:
                 low, high = lead, lead
-        partials = scratch + rows * 4 + lane.to(tl.int64) * tokens * GROUP * (programs + 2 * rows) * width
-        stride = (programs + 2 * rows).to(tl.int64) * width
+        partials = scratch + rows * 4 + lane.to(tl.int64) * tokens * GROUP * columns * width
+        stride = columns.to(tl.int64) * width
         queries = Queries(q, tl.program_id(1) * PLAN.rows, tokens, count, first)
         if low < lead:
             attend_residual(

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..pooled import PagedSketch
 from ..state import MAX_DECODE_TOKENS, Bounds, Chunk, Sequences, Storage
 from . import calibrate
 from .addresses import (
@@ -21,22 +22,36 @@ from .addresses import (
     slot_of,
 )
 from .codecs import encode
-from .common import EXACT, T, count_of, load_vectors, padded, strided_chunk, wait_for_previous
+from .common import EXACT, T, count_of, let_next_start, load_vectors, padded, strided_chunk, wait_for_previous
 from .launching import launch
-from .plans import plan_copy
+from .plans import can_overlap, plan_copy
+from .sketching import Paged, paged, sketch_tokens
 from .stats import enter
 
+EARLY = [True]
 MOST_SHARES = tl.constexpr(32)
 
 
 def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
+    _store(storage, sequences, None, chunk, bounds)
+
+
+def store_sketched(storage: Storage, sequences: Sequences, sketch: PagedSketch, chunk: Chunk, bounds: Bounds) -> None:
+    assert not sequences.advances  # a step's sketches have programs of their own, which read the old lengths
+    _store(storage, sequences, paged(sketch), chunk, bounds)
+
+
+def _store(storage: Storage, sequences: Sequences, sketch: Paged | None, chunk: Chunk, bounds: Bounds) -> None:
     assert chunk.k is not None
     (state, spec, capacity), (q, k, v), tokens = describe(storage, sequences), strided_chunk(chunk), chunk.tokens
     heads, q = len(sequences.lengths) * spec.heads, q if spec.measures else None
     group = 1 if q is None else q.data.shape[1] // spec.heads
     if tokens <= MAX_DECODE_TOKENS:
-        arguments = (state, q, k, v, chunk.counts, tokens, capacity, bounds.limit)
-        launch(store_few_kernel, (heads, 1, 1), arguments, (spec, group, 1), num_warps=1)
+        arguments = (state, sketch, q, k, v, chunk.counts, tokens, capacity, bounds.limit)
+        overlaps = sketch is not None and can_overlap(chunk.k.device) and EARLY[0]
+        launch(
+            store_few_kernel, (heads, 1 if sketch is None else 2, 1), arguments, (spec, group, overlaps), num_warps=1
+        )
         return
     # Many programs share a head, so its statistics and length are settled before they start.
     width = max(1 << (spec.k.dim - 1).bit_length(), 16)
@@ -49,15 +64,23 @@ def store(storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) 
     launch(claim_kernel, (heads, shares, 1), claiming, (spec, group), num_warps=8)
     tile, warps = plan_copy(storage.spec)
     grid = (-(-tokens // tile) * heads, 1, 1)
-    launch(store_many_kernel, grid, (state, k, v, notes, *sizes), (spec, tile), num_warps=warps)
+    launch(store_many_kernel, grid, (state, sketch, k, v, notes, *sizes), (spec, tile), num_warps=warps)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit"])
 def store_few_kernel(
-    state: T, q: T, k: T, v: T, counts: T, tokens: T, capacity: T, limit: T,
-    SPEC: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    state: T, sketch: T, q: T, k: T, v: T, counts: T, tokens: T, capacity: T, limit: T,
+    SPEC: tl.constexpr, GROUP: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    store_head(state, q, k, v, counts, tl.program_id(0), tokens, capacity, limit, SPEC, GROUP, TILE, False)
+    """A head's second program, if it has one, writes its sketches."""
+    let_next_start(OVERLAPS)
+    head = tl.program_id(0)
+    if tl.program_id(1) == 0:
+        store_head(state, q, k, v, counts, head, tokens, capacity, limit, SPEC, GROUP, 1, False)
+    elif sketch is not None:
+        length, count, _ = _claim(state, counts, head, tokens, limit, SPEC)
+        for token in tl.range(0, count, num_stages=1):
+            sketch_tokens(state, sketch, k, head, token + tl.arange(0, 1), length, count, capacity, SPEC)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "limit", "stride"])
@@ -96,8 +119,9 @@ def claim_kernel(
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "stride"])
 def store_many_kernel(
-    state: T, k: T, v: T, notes: T, tokens: T, capacity: T, stride: T, SPEC: tl.constexpr, TILE: tl.constexpr
-) -> None:
+    state: T, sketch: T, k: T, v: T, notes: T, tokens: T, capacity: T, stride: T,
+    SPEC: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     tiles = tl.cdiv(tokens, TILE)
     head = tl.program_id(0) // tiles
     notes += head.to(tl.int64) * stride
@@ -106,6 +130,8 @@ def store_many_kernel(
     length, count = tl.load(notes), tl.load(notes + 1)
     if start < count:
         _pack(state, k, v, head, index, length, count, capacity, SPEC)
+        if sketch is not None:
+            sketch_tokens(state, sketch, k, head, index, length, count, capacity, SPEC)
         if (length + start < SPEC.sinks) | (start + TILE > count - SPEC.recent):
             _keep_residual(state, k, v, head, index, length, count, SPEC)
 
