@@ -15,7 +15,7 @@ from kvfold import Paged, Pool, Ring, Static, ops
 from kvfold.layer.sparse_index import sketch_of
 from kvfold.layer.stores import pinned_memory
 from kvfold.ops.attention import attend
-from kvfold.ops.state import Bounds, Chunk, Ragged, Softmax
+from kvfold.ops.state import Bounds, Chunk, FlatKeys, Ragged, Softmax
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -49,6 +49,9 @@ def flat_batch():
     sequences = sequences._replace(residual_index=index, stats_index=index, even_heads=False)
     chunk = Chunk.flat(*(torch.zeros(41, heads, 64, dtype=BF16) for heads in (8, 2, 2)), Ragged.of([1, 40], "cpu"))
     attend(ops.load("triton"), storage, sequences, chunk, Softmax(1.0), Bounds(), write_kv=True)
+    ops.load("triton").unpack_flat(
+        storage, sequences, chunk, FlatKeys(torch.tensor([0, 1, 41]).int(), 41, 40), range(2)
+    )
 
 
 def sparse_step(format, dtype, dim, group, offload):
