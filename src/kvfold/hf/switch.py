@@ -30,6 +30,7 @@ from .model.description import config_values
 from .model.inputs import CACHE, given_cache
 from .planner import FormatChoice
 from .prefix_cache import PrefixCache, PrefixRequest, seed
+from .prefix_cache.seeding import warn_of_missed
 
 _switches: weakref.WeakSet["Switch"] = weakref.WeakSet()
 AnyCache = ModelCache | EncoderDecoderModelCache
@@ -139,6 +140,7 @@ class Switch:
         self._last: AnyCache | None = None
         self._is_reusable, self._is_on, self._lock = False, True, threading.Lock()
         self._is_entered = False
+        self._seeds: tuple[bytes, ...] = ()  # their ids
         _switches.add(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -188,7 +190,7 @@ class Switch:
         with generation.one_at_a_time:
             empty = self._empty_cache(model)
             assert isinstance(empty, ModelCache)  # `enable` gives an encoder-decoder no store
-            seed(self._store, empty, cache)
+            self._seeds += (seed(self._store, empty, cache),)
 
     def flush(self) -> None:
         """Wait until the stored prefixes are on the disk. A normal exit does so too."""
@@ -202,6 +204,7 @@ class Switch:
         tier, such as `{"device": 1024, "disk": 4096}`.
         """
         self._set_last(None)
+        self._seeds = ()
         return {} if self._store is None else self._store.clear(disk)
 
     def _release_store(self) -> None:
@@ -257,6 +260,7 @@ class Switch:
             call = Call(may_drop=True, is_lent=True, prefixes=request, chunk_size=self._chunk_size)
             output = generation.run(model, previous, args, kwargs | {CACHE: whole}, cache, call, True, compiles)
             self._set_last(whole, is_reusable=whole is cache)
+            warn_of_missed(self._seeds, cache)
             return output
 
     def _lend(self, empty: AnyCache) -> AnyCache:

@@ -1,6 +1,7 @@
 """Put the tokens of a user's own cache, such as a prepared document, into the prefix store."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +13,16 @@ from ..cache import ModelCache
 from ..model import fingerprint
 from . import entry, keys
 from .entry import Source
-from .index import packed
+from .index import ID, common_length, packed
 from .manager import PrefixCache
+
+# A prompt that has so many tokens from the middle of a document was meant to go on from it.
+PASSAGE = 32
 
 
 @torch.no_grad()
-def seed(store: PrefixCache, empty: ModelCache, cache: object) -> None:
-    """Store a copy of `cache`'s one sequence, for the calls whose caches are like `empty`."""
+def seed(store: PrefixCache, empty: ModelCache, cache: object) -> bytes:
+    """Store a copy of `cache`'s one sequence, for the calls whose caches are like `empty`. Return its packed ids."""
     if not isinstance(cache, ModelCache):
         raise CacheError(f"seed takes a cache from kvfold.load or for_model, not {type(cache).__name__}.")
     state, history, current = cache.state, cache.state.history, empty.state.origin.current()
@@ -44,6 +48,23 @@ def seed(store: PrefixCache, empty: ModelCache, cache: object) -> None:
     written_under = replace(current, conditions=state.origin.fingerprint.conditions)
     key = written_under.digest(media[0] or None, keys.settings_of(layers))
     store.add(entry.take(cache, 0, key, packed(ids)).sharing([]), Source(cache, 0))
+    return packed(ids)
+
+
+def warn_of_missed(seeds: Iterable[bytes], cache: ModelCache) -> None:
+    """Tell the caller if a call has read a seeded document again, because its prompt began in another way."""
+    for document in seeds:
+        if 2 * cache.reused_tokens >= (length := len(document) // ID.itemsize) or length < 2 * PASSAGE:
+            continue
+        ids = packed(cache.state.history.read(cache.batch, cache.state.padded_length)[0])
+        ids = ids[int(cache.state.real(cache.batch, "cpu")[0].long().argmax()) * ID.itemsize :]  # past the padding
+        passage = document[length // 2 * ID.itemsize :][: PASSAGE * ID.itemsize]
+        if (shared := common_length(document, ids)) < length and passage in ids:
+            warnings.warn(
+                f"The prompt parts from the seeded cache at token {shared:,}, so {length - cache.reused_tokens:,} of "
+                "its tokens are computed again. Some chat templates insert today's date.",
+                stacklevel=2,
+            )
 
 
 def _difference(cache: ModelCache, layers: Sequence[KVLayer]) -> str | None:
