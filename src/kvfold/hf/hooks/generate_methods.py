@@ -125,6 +125,8 @@ def _choose_chunks(cache: ModelCache, rows: int, name: str, arguments: dict[str,
     """Cut a prompt that one pass would not fit, unless the caller wants every token's outputs."""
     state, call, config = cache.state, cache.state.call, cache.state.call.config
     wants_all = config.output_hidden_states or config.output_attentions or arguments.get("logits_to_keep", 1) != 1
+    if not call.is_running:  # the model's own `generate()` has one `Call` for all its calls
+        call.chunk_size = None
     if wants_all:
         return
     if not NEED_ONE_PASS.isdisjoint(state.origin.fingerprint.conditions):
@@ -135,6 +137,8 @@ def _choose_chunks(cache: ModelCache, rows: int, name: str, arguments: dict[str,
         call.chunk_size = prefill.chunk_size(cache, rows, state.prompt_end, call.chunk_size)
     elif is_text and not state.padded_length and rope.length_limit(state.config) is None:  # `generate()` can cut that
         config.prefill_chunk_size = prefill.chunk_size(cache, rows, state.prompt_end, config.prefill_chunk_size)
+    elif is_text and config.prefill_chunk_size is None:  # `_last_chunk` cuts it
+        call.chunk_size = prefill.chunk_size(cache, rows, state.prompt_end)
 
 
 def _decoder_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +159,9 @@ def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
     if (cache := cache_in(kwargs)) is None:
         return prepared
     if cache_in(prepared) is cache:
-        return _last_chunk(override.model(), prepared, cache) if cache.state.call.is_wrapped else prepared
+        call = cache.state.call
+        is_cut_here = call.is_wrapped if call.is_running else call.chunk_size is not None
+        return _last_chunk(override.model(), prepared, cache) if is_cut_here else prepared
     name = next(name for name in inputs.CACHE_NAMES if kwargs.get(name) is not None)
     if cache.get_seq_length():
         ids, per_token = args[0] if args else kwargs["input_ids"], ("attention_mask", "position_ids")
@@ -172,7 +178,7 @@ def _step_inputs(override: _Override, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _last_chunk(model: Any, prepared: dict[str, Any], cache: ModelCache) -> dict[str, Any]:
-    """Do the work of `kvfold.generate`'s forward pass, which a wrapper skips: run all new chunks but the last."""
+    """Run all new chunks but the last, for a call that does not go through `kvfold.generate`'s forward pass."""
     prepared = prompt_match.without_cached(prepared, cache)
     *parts, last = chunks.split(model.config, prepared, cache) if cache.state.call.shift is None else [prepared]
     for part in parts:
