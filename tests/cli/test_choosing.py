@@ -75,6 +75,7 @@ def test_offloading_comes_before_losing_tokens(command, tmp_path):
     asked = ["plan", tmp_path, "--tokens", "32k", "--memory", "10MB", "--json"]
     with_host, without = (json.loads(command(*asked, *more)[1]) for more in ([], ["--no-offload"]))
     assert with_host["best"] == "int4 + Sparse(), offloaded" and without["best"].startswith("int4 + Auto(")
+    assert ["compresses a long prompt" in str(x["notes"]) for x in (with_host, without)] == [False, True]
     [row] = (row for row in with_host["settings"] if row["host_bytes"])
     assert (row["fits"], row["host_bytes"]) == (True, 2 * 2 * 32768 * 144)
 

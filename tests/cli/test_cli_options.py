@@ -125,7 +125,8 @@ def test_a_document_is_read_and_saved_without_a_question(run, said, tokenizer, m
     wanted = run("generate", "Why?", *start, "--save-cache", "whole")[1]
     assert run("generate", *start, "--max-new-tokens", 0, "--save-cache", "read")[:2] == (0, "")
     assert run("chat", *start, stdin=b"/save typed\n/QUIT\nNot asked\n")[:2] == (0, "")
-    for name in ("read", "typed"):
+    assert run("chat", *start, "--save-cache", "left", stdin=b"/quit\n")[:2] == (0, "")
+    for name in ("read", "typed", "left"):
         assert run("generate", "Why?", "--load-cache", name, "--save-cache", name)[1] == wanted
         assert said(name) == said("whole")
 
@@ -177,10 +178,35 @@ def test_memory_picks_the_setting_and_travels_with_the_file(run):
     assert (code, err.count("kvfold chose"), "int8 cache" in err) == (0, 1, True)
 
 
-def test_a_text_that_memory_cannot_hold_is_compressed_as_it_is_read(run):
-    code, _, err = run("generate", "word " * 1700, "--memory", "160kB", "--backend", "reference", "--save-cache", "kv")
+@pytest.mark.parametrize(("words", "new"), [(1200, 0), (1700, 4)])  # the first would fit in int4, without an answer
+def test_a_text_that_memory_cannot_hold_is_compressed_as_it_is_read_and_only_then(run, monkeypatch, words, new):
+    reading = ["--memory", "160kB", "--backend", "reference", "--max-new-tokens", new, "--save-cache", "kv"]
+    code, _, err = run("generate", *reading, stdin=b"word " * words)
     assert (code, err.count("kvfold chose"), "compressed as it is read" in err) == (0, 1, True)
     assert kvfold.load("kv").nbytes <= 160_000
+    monkeypatch.delattr("kvfold.hf.compression.kvzip.score")
+    monkeypatch.setattr(conversation.Conversation, "_generate", lambda *_, **options: options["input_ids"])
+    code, _, err = run("generate", "Why?", "--load-cache", "kv", "--backend", "reference", "--max-new-tokens", 256)
+    assert (code, "kvfold chose" in err) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("place", "args", "advice"),
+    [
+        ("transformers.PreTrainedModel.to", [], "a smaller --model"),
+        ("kvfold.hf.prefill.reserve", [], "Try --memory auto"),
+        ("transformers.LlamaForCausalLM.forward", ["--memory", "1GB"], "a lower --memory"),
+        ("kvfold.hf.compression.kvzip.score", ["--keep", 0.9], "in place of --keep"),
+        ("kvfold.cli.conversation.load", ["--load-cache", __file__], "Read its text again"),
+    ],
+)
+def test_running_out_of_memory_names_an_option(run, monkeypatch, place, args, advice):
+    def fail(*args, logits_to_keep=0, attention_mask=None, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(place, fail)
+    code, _, err = run("generate", "--backend", "reference", *args, stdin=b"word " * 80)
+    assert code == 1 and advice in err and "max_bytes" not in err
 
 
 def test_a_slip_does_not_end_a_typed_chat(run, said):

@@ -137,6 +137,33 @@ def test_a_long_prompt_is_compressed_as_it_is_read(way, sizes, monkeypatch, capl
         assert (switch.last.reused_tokens, switch.last.policy, max(seen) <= 180_000) == (2629, None, True)
 
 
+def test_a_compressed_document_takes_a_question_without_being_scored_again(sizes, monkeypatch, tmp_path):
+    model, seen = sizes
+    output = run(model.generate, prompt(2600), cache := kvfold.for_model(model, **ROLLING), new=1)
+    cache.save(tmp_path / "cache")
+    monkeypatch.delattr(kvzip, "score")
+    for other in (cache.fork(), kvfold.load(tmp_path / "cache", model, backend="reference")):
+        run(model.generate, longer(output, 40), other, new=40, stopping_criteria=[lambda x, _: x[:, 0] > 0])
+        assert (other.reused_tokens, other.policy, max(seen) <= 180_000) == (2600, None, True)
+
+
+def test_the_models_own_generate_cuts_a_later_prompt_too(sizes):
+    model, seen = sizes
+    output = run(model.generate, prompt(100), cache := kvfold.for_model(model, **ROLLING), new=2)
+    run(model.generate, longer(output, 1700), cache, new=2)
+    assert "int4, compressed" in repr(cache) and cache.reused_tokens == 101 and max(seen) <= 180_000
+
+
+@pytest.mark.filterwarnings("ignore:kvfold's kernels do not cover")
+@pytest.mark.parametrize(
+    ("family", "most", "given"), [("bloom", 360_000, {}), ("llama", 240_000, {"sparse": Sparse()})]
+)
+def test_what_must_keep_every_token_is_not_compressed(family, most, given):
+    model = tiny(family, max_position_embeddings=4096)
+    run(model.generate, prompt(1600), cache := kvfold.for_model(model, max_bytes=most, **given, **QUICK), new=1)
+    assert cache.format.name == "k4v2" and cache.nbytes <= most and not cache.core[0].is_compressed
+
+
 def test_a_compressed_prompt_has_the_keys_of_its_positions_in_every_row():
     model, inputs = tiny(num_hidden_layers=1, max_position_embeddings=4096), prompt(2000, 1700)
     caches = kvfold.for_model(model, "exact", max_bytes=700_000, **QUICK), kvfold.for_model(model, "exact", **QUICK)
@@ -215,6 +242,27 @@ def test_a_document_in_any_setting_that_fits_seeds_the_store():
     for length, reused, format in ((320, 300, "int8"), (450, 320, "k8v4"), (450, 449, "k8v4"), (150, 0, "exact")):
         model.generate(ids[:, :length], max_new_tokens=1)
         assert (switch.last.reused_tokens, switch.last.format.name) == (reused, format)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_prompt_that_misses_its_seeded_document_hears_where():
+    model, ids = tiny(), prompt(220)["input_ids"]
+    model(ids[:, :200], past_key_values=(document := kvfold.for_model(model, "int8", backend="reference")))
+    switch = kvfold.enable(model, "int8", prefix_cache="1MB", **QUICK)
+    switch.seed(document)
+    for other in (ids, ids[:, :50], prompt(220)["input_ids"]):
+        model.generate(other, max_new_tokens=1)
+    with pytest.warns(UserWarning, match="seeded cache at token 30, so 170"):
+        model.generate(torch.cat([ids[:, :30], ids[:, :2] * 0 + 91, ids[:, 31:]], 1), max_new_tokens=1)
+
+
+def test_compress_names_what_to_change_if_memory_runs_out(monkeypatch):
+    model = tiny()
+    model(prompt(200)["input_ids"], past_key_values=(cache := kvfold.for_model(model, **QUICK)))
+    monkeypatch.setattr("kvfold.layer.compression.plan_compression", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(CacheError, match="Keep less"):
+        kvfold.compress(model, cache, keep=0.5)
+    assert cache.read(0)[2].shape[2] == 200
 
 
 def test_direct_calls_move_the_cache_too():

@@ -15,7 +15,7 @@ from ..bench import SUITES
 from ..errors import CacheError
 from ..io.sizes import parse_bytes, parse_tokens
 from . import inputs
-from .request import PREFIX_SIZE, Request
+from .request import LONGEST_ANSWER, PREFIX_SIZE, Request
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -185,7 +185,7 @@ def generate(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
-    max_new_tokens: MaxNewTokensOrNone = 256,
+    max_new_tokens: MaxNewTokensOrNone = LONGEST_ANSWER,
     memory: Memory = None,
     format: FormatName = None,
     policy: Evict = None,
@@ -232,7 +232,7 @@ def chat(
     temperature: Temperature = None,
     top_p: TopP = None,
     seed: Seed = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: MaxNewTokens = LONGEST_ANSWER,
     memory: Memory = None,
     format: FormatName = None,
     policy: Evict = None,

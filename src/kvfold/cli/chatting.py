@@ -1,5 +1,6 @@
 """`kvfold chat`: each line is a question, or a command."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -18,15 +19,16 @@ _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.IGNORECASE)
 def run(conversation: Conversation) -> None:
     if inputs.is_typed():
         typer.echo(HELP, err=True)
-    for line in inputs.typed_lines():
-        if line.lower() == "/quit":
-            return
+    line = None
+    for line in itertools.takewhile(lambda x: x.lower() != "/quit", inputs.typed_lines()):
         try:
             _take(conversation, line)
         except CacheError as error:
             if not inputs.is_typed():  # a script's later lines count on this one
                 raise
             typer.echo(f"Error: {error}", err=True)
+    if line is None and conversation.document:  # no turn has saved it
+        conversation.save(conversation.request.save_cache)
 
 
 def _take(conversation: Conversation, line: str) -> None:

@@ -4,6 +4,8 @@ import math
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from ..hf.model.config import ModelInfo
 from ..hf.model.inputs import CACHE
 from ..hf.planner import SMALLEST_BUDGET, Setting
 from ..hf.prefix_cache import PrefixCache, PrefixRequest
-from ..layer.out_of_memory import explaining_out_of_memory
+from ..layer.out_of_memory import OutOfMemory, explaining_out_of_memory
 from ..layer.stores.pinned_memory import require_gpu
 from ..ops.compiling import StepClock
 from ..policies import BUILT_IN, Policy, Streaming
@@ -29,7 +31,7 @@ from .inputs import Text, backup_of, join
 from .models import choose_device, load_model, without_weights
 from .notices import announcing_clock
 from .prompts import NO_IDS, Prompter
-from .request import PREFIX_SIZE, Request
+from .request import LONGEST_ANSWER, PREFIX_SIZE, Request
 
 # In tokens: the longest chunk of an endless stream, and the longest prompt that is read without a progress bar.
 ENDLESS_CHUNK, QUIET_PROMPT = 1024, 1024
@@ -88,7 +90,7 @@ class Conversation:
                 _require_compressible(plan, len(self.prompter.extend(NO_IDS, opening)), request.keep)
         profile = Profile.load(source) if isinstance(source, Path) else source
         self.model = load_model(name, device, request.dtype)
-        with self.clock.watching(device):
+        with self._working():
             if self.saved is None:
                 self.cache: Any = for_model(
                     self.model, format, policy, max_bytes=request.max_bytes, profile=profile, sparse=sparse,
@@ -100,6 +102,25 @@ class Conversation:
                 self._load(self.saved)
         self._begin()
 
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Announce any compiling, and name the option to change if the memory runs out."""
+        with explaining_out_of_memory(self._memory_advice), self.clock.watching(self.model.device):
+            try:
+                yield
+            except OutOfMemory as error:  # the library's advice names its own arguments
+                raise error.__cause__ or error from None
+
+    def _memory_advice(self) -> str:
+        request = self.request
+        if self.saved is not None:
+            return f"There is no memory to go on from {self.saved}. Read its text again, with --memory auto or a size."
+        ways: dict[object, str] = {None: "--memory auto", "auto": "a size for --memory"}
+        way = ways.get(request.max_bytes, "a lower --memory, or auto")
+        way += " in place of --keep" * (request.keep is not None)
+        way += ", or a lower --sparse" * bool(request.offload and request.tokens_read)
+        return f"There is no memory for this text and its cache. Try {way}."
+
     def _load(self, saved: Path) -> None:
         cache = load(saved, self.model, format=self.request.format, policy=self.policy, backend=self.request.backend)
         if self.request.keep is not None and cache.policy is not None:
@@ -110,6 +131,8 @@ class Conversation:
 
     def _begin(self) -> None:
         self._follow(next((layer.policy for layer in self.cache.core if layer.policy), None))
+        if (chooser := self.cache.state.chooser) is not None:
+            chooser.expects_turn = self.request.save_cache is not None
         self.prefixes = None if self.store is None else PrefixRequest(self.store, self.cache)
         self.files = {os.path.realpath(self.saved)} if self.saved else set()  # those that hold this conversation
         # Both wait for the first question.
@@ -134,7 +157,7 @@ class Conversation:
 
     def ask(self, question: str) -> None:
         text = join(self.document, question)
-        with self.clock.watching(self.model.device):
+        with self._working():
             if self.keep is not None:
                 self._read_document(text)
             self._answer(text)
@@ -159,9 +182,12 @@ class Conversation:
         # The two part where the question begins, whatever the template and the tokenizer make of that place.
         most = max(min(len(ids), len(alone)) - 2, 0)  # with one token unread, the turn would look answered
         shared = int((ids[:most] == alone[:most]).cumprod(0).sum())
+        longest = max(shared, self.cache.get_seq_length())
         if self.keep is not None:
-            _require_compressible(ModelInfo(self.model), max(shared, self.cache.get_seq_length()), self.keep)
-        self.cache.make_room(1, max(shared, self.cache.get_seq_length()), ids[None, :shared], is_new_call=True)
+            _require_compressible(ModelInfo(self.model), longest, self.keep)
+        else:  # with no room for an answer, every load of the document would first have to make some
+            longest = min(longest + (self.request.max_new_tokens or LONGEST_ANSWER), self.prompter.limit)
+        self.cache.make_room(1, longest, ids[None, :shared], is_new_call=True)
         self._read(ids[:shared])
         if self.keep is not None:
             tokens, before = self.cache.get_seq_length(), self.cache.nbytes
@@ -211,7 +237,7 @@ class Conversation:
         if path is None:
             return
         if self.document or self.keep is not None:
-            with self.clock.watching(self.model.device):
+            with self._working():
                 self.ids = self._read_document(join(self.document, "?"))
             self.document, self.keep = [], None
             self._report()
@@ -249,13 +275,10 @@ class Conversation:
         held, self.cache.state.prompt_end = self.cache.get_seq_length(), len(ids)
         size = prefill.chunk_size(self.cache, 1, len(ids), self.chunk) or max(len(ids), 1)
         tokens = len(ids) + 1 - held
-        with explaining_out_of_memory(
-            lambda: f"There is no memory to read {tokens:,} tokens. Try a lower --memory, or auto."
-        ):
-            for start in prefill.with_progress(range(held, len(ids), size), tokens, tokens > QUIET_PROMPT):
-                chunk = ids[None, start : start + size].to(self.model.device, torch.int64)
-                self.model.base_model(chunk, **{CACHE: self.cache})
-                prefill.reserve(self.cache)
+        for start in prefill.with_progress(range(held, len(ids), size), tokens, tokens > QUIET_PROMPT):
+            chunk = ids[None, start : start + size].to(self.model.device, torch.int64)
+            self.model.base_model(chunk, **{CACHE: self.cache})
+            prefill.reserve(self.cache)
 
     def _report(self) -> None:
         speed = self.clock.steps_per_second

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from ..errors import CacheError
 from ..hf import Profile, profiles
+from ..hf.chooser import CHUNKS, LEAST_CHUNK
 from ..hf.model import recurrent
 from ..hf.model.config import ModelInfo
 from ..hf.planner import LEAST_OFFLOADED, Setting, Sizer, sparse_for, usual_settings
@@ -22,6 +23,7 @@ NONE_STORED = (
     "With the one that eviction makes, a head takes up to about 64 tokens more."
 )
 NO_PROFILE = "Without a profile, facts from the evicted text will be lost, and the model may invent others."
+COMPRESSES = "A limit of {} on the cache compresses a long prompt in int4 instead, which loses fewer facts."
 Row = dict[str, Any]
 
 
@@ -106,6 +108,9 @@ class Planner:
             self.notes.append(str(error))
             return None
         self.notes.append(f"{lead} is {best}. Activations need room too.")
+        is_lossy = (best.policy or best.format == "k4v2") and self.info.can_evict and self.source is True
+        if is_lossy and sizer.at(CHUNKS * LEAST_CHUNK).total(Setting("int4")) <= self.room:
+            self.notes.append(COMPRESSES.format(decimal(self.room)))
         if best.offload:
             host = decimal(sizer.host_nbytes(best))
             self.notes.append(f"That takes an NVIDIA GPU and {host} of the host's memory. --no-offload plans without.")

@@ -11,6 +11,7 @@ import transformers
 
 from .. import ops
 from ..errors import CacheError
+from ..layer.out_of_memory import explaining_out_of_memory
 from . import adapters
 
 
@@ -82,7 +83,10 @@ def choose_device(name: str | None, backend: str | None) -> torch.device:
 
 def load_model(name: str, device: torch.device, dtype: str | None) -> Any:
     usual = "float32" if device.type == "cpu" else "auto"  # most CPUs are slow in half precision
-    return pretrained("AutoModelForCausalLM", name, dtype=str(dtype or usual)).to(device)
+    model = pretrained("AutoModelForCausalLM", name, dtype=str(dtype or usual))
+    ways = "--dtype bfloat16, " * (model.dtype == torch.float32) + "a smaller --model, or --device cpu"
+    with explaining_out_of_memory(lambda: f"The weights of {name} do not fit on {device}. Try {ways}."):
+        return model.to(device)
 
 
 def without_weights(name: str, dtype: str | None) -> Any:

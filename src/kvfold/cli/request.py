@@ -6,6 +6,7 @@ from pathlib import Path
 from . import inputs
 
 PREFIX_SIZE = "20GB"
+LONGEST_ANSWER = 256
 
 
 @dataclass
@@ -16,7 +17,7 @@ class Request:
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    max_new_tokens: int = 256
+    max_new_tokens: int = LONGEST_ANSWER
     memory: str | None = None
     format: str | None = None
     policy: str | None = None

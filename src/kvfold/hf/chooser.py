@@ -24,6 +24,10 @@ from .planner import SMALLEST_BUDGET, Plan, Setting, Shares, candidates, make_la
 
 # A prompt that is compressed as it is read comes in chunks of which so many fit the limit, and of at least this length.
 CHUNKS, LEAST_CHUNK = 8, 128
+# It leaves room for a next turn of this many tokens, or each fork and each load of it would be compressed again.
+NEXT_TURN = 512
+# The answer and that turn may take one part in so many of the limit; and the turn alone, if it may never come.
+WHOLE_PARTS, TURN_PARTS = 4, 16
 _log = logging.getLogger("kvfold")
 
 
@@ -42,7 +46,8 @@ class Chooser:
         self.shares, self.wants_profile = shares, wants_profile
         self.options: dict[str, Any] = options | {"shares_streaming": not wants_profile}
         self.grows = limit is not None and max_tokens is None
-        self.may_compress = wants_profile and given.policy is None
+        self.may_compress = wants_profile and given.policy is None and given.sparse is None and info.can_evict
+        self.expects_turn = False  # whether another turn is sure to come, as after the command line's --save-cache
         self._plans: dict[str, tuple[Plan, list[KVLayer]]] = {}
         self._lacks_tokenizer, self._logged = False, ""
 
@@ -163,7 +168,7 @@ class Chooser:
         # Compressing loses fewer facts than a policy, and int4 with fewer tokens has a lower KL than k4v2 with all.
         is_lossy = plan.setting.policy or (plan.setting.format == "k4v2" != given.format and plan.setting != after)
         may_compress = may_compress and bool(is_lossy) and self.grows and self.may_compress
-        if may_compress and prompt is not None and (found := self._compressing_plan(state, rows, tokens, prompt)):
+        if may_compress and prompt is not None and (found := self._plan_compressing(state, rows, tokens, prompt)):
             return found
         if budgets := plan.setting.budgets:
             if tokens or not state.origin.modules[1].training:
@@ -180,8 +185,11 @@ class Chooser:
         is_mostly_new = prompt is not None and 2 * state.padded_length < prompt.shape[1]
         return None if not state.padded_length or (is_mostly_new and not _has_evicted(state)) else state.plan.setting
 
-    def _compressing_plan(self, state: StepState, rows: int, tokens: int, prompt: Tensor) -> Plan | None:
-        """Return the plan that compresses a call's prompt as it is read, if the prompt and the limit allow that."""
+    def _plan_compressing(self, state: StepState, rows: int, tokens: int, prompt: Tensor) -> Plan | None:
+        """Return the plan that compresses a call's prompt as it is read, if the prompt and the limit allow that.
+
+        It then adds the next turn to the call's planned length.
+        """
         length, now = prompt.shape[1], state.plan.setting if state.padded_length else Setting(None)
         if prompt.is_floating_point() or now.policy or now.offload or rope.length_limit(state.config) is not None:
             return None
@@ -189,8 +197,12 @@ class Chooser:
             return None
         setting = max(self.given._replace(format=self.given.format or "int4"), now, key=rank)
         fitting = self._allowance(state, rows, tokens).fitting_tokens(setting)
-        chunk = round_down(fitting // CHUNKS, 1)
-        return Plan(setting, False, chunk) if chunk >= LEAST_CHUNK and tokens - length <= fitting // 4 else None
+        chunk, longest = round_down(fitting // CHUNKS, 1), length + fitting // WHOLE_PARTS
+        if chunk < LEAST_CHUNK or tokens > longest:
+            return None
+        turn = NEXT_TURN if self.expects_turn else min(NEXT_TURN, fitting // TURN_PARTS)
+        state.planned_length = min(tokens + turn, longest)
+        return Plan(setting, False, chunk)
 
     def _compress(self, cache: ModelCache, rows: int, tokens: int) -> bool:
         """Compress what has been read, to make room for `rows` of `tokens` and the rest of the call, if it can."""
@@ -199,7 +211,8 @@ class Chooser:
             return False
         allowance = self._allowance(state, rows, max(tokens, state.planned_length))
         end = held if state.planned_ids is None else max(state.planned_ids.shape[1], held)
-        whole = max(chunk + allowance.sizer.tokens - end, self._allowance(state, rows, tokens).sizer.tokens - held)
+        last = min(end - held, chunk) or chunk  # past the prompt, it frees a chunk for the passes to come
+        whole = max(last + allowance.sizer.tokens - end, self._allowance(state, rows, tokens).sizer.tokens - held)
         outlook = rolling.Outlook(max(end - held - chunk, 0), whole, chunk)
         return rolling.make_room(ModelInfo(model), cache, allowance.row_bytes, outlook)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...errors import CacheError
 from ...io.sizes import byte_count
 from ...layer import compression
+from ...layer.out_of_memory import explaining_out_of_memory
 from ..cache.model_cache import ModelCache
 from ..model import fingerprint, recurrent
 from ..model.config import ModelInfo
@@ -18,6 +19,11 @@ from . import kvzip
 
 # `max_bytes` is met to one part in this many of the tokens.
 STEPS = 2**14
+NO_MEMORY = (
+    "There is no memory to compress the cache, which takes the old and the new one at once. "
+    "Keep less, or read the document into a cache that has max_bytes."
+)
+_log = logging.getLogger("kvfold")
 
 
 def compress(
@@ -65,15 +71,16 @@ def compress(
             "The cache's own max_bytes has no room for the pages and positions of a compressed one. "
             "Raise it, or compress a longer text."
         )
-    scores = kvzip.score(info, cache, ids, places, progress)
-    ranking = kvzip.Ranking(scores)
-    if not fits(counts := ranking.counts(keep or 1, lengths)):
-        share = largest_share(lambda x: fits(ranking.counts(x, lengths)), keep or 1)
-        counts = ranking.counts(share, lengths)
-        if keep is not None:
-            logging.getLogger("kvfold").warning(f"kvfold keeps {share:.3f}, not {keep:g}, to stay within max_bytes.")
-    compression.require_pages(layers, counts)
-    commits = list(map(compression.plan_compression, layers, scores, counts))
+    with explaining_out_of_memory(lambda: NO_MEMORY):
+        scores = kvzip.score(info, cache, ids, places, progress)
+        ranking = kvzip.Ranking(scores)
+        if not fits(counts := ranking.counts(keep or 1, lengths)):
+            share = largest_share(lambda x: fits(ranking.counts(x, lengths)), keep or 1)
+            counts = ranking.counts(share, lengths)
+            if keep is not None:
+                _log.warning(f"kvfold keeps {share:.3f}, not {keep:g}, to stay within max_bytes.")
+        compression.require_pages(layers, counts)
+        commits = list(map(compression.plan_compression, layers, scores, counts))
     with cache.transaction():
         cache.core.commit(commits)
         cache.note_new_stores()

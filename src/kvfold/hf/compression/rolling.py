@@ -26,7 +26,7 @@ class Outlook(NamedTuple):
     """What a row has yet to take, in tokens."""
 
     compressible: int  # of the prompt, which will be compressed in their turn
-    whole: int  # the prompt's last chunk, and the answer
+    whole: int  # the prompt's last chunk, the answer, and the next turn
     chunk: int
 
 
