@@ -23,6 +23,11 @@ LATENT = {
 }
 # So many heads that no two tokens tie at a score of zero.
 INDEXED = LATENT | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2}
+POOLED = HYBRID | {"layer_types": ["linear_attention", "full_attention"] * 2, "hc_count": 2, "hc_lowrank": 8}
+POOLED |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+POOLED |= {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "shared_expert_intermediate_size": 16}
+POOLED |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
+POOLED |= {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 IMAGE = 95
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 SHARED = {

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvfold
-from families import CHUNKED, INDEXED
+from families import BOTH, CHUNKED, INDEXED, POOLED
 from kvfold import CacheError, Growable, KVLayer, Ring, Static
 from kvfold.hf.graphs.runner import GraphRunner
 from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
@@ -139,6 +139,15 @@ def test_a_model_with_an_indexer_is_replayed(monkeypatch, family, format, layout
     assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache, new=50, **options), wanted, 1e-3)
     assert (cache.backend, cache.replays) == ("triton", 48)
     assert cache.captures >= 3
+
+
+@pytest.mark.filterwarnings("ignore:kvfold")
+@pytest.mark.parametrize("family", [*BOTH, "qwen4_exp_text"])
+def test_other_hybrids_give_their_own_logits_with_or_without_a_graph(family):
+    model, inputs = tiny(family, **BOTH.get(family, POOLED)), prompt(20, 13)
+    wanted, cache = run(model.generate, inputs), kvfold.for_model(model, "exact")
+    assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, 1e-3)
+    print(family, cache.replays, cache.backend)
 
 
 def test_a_preallocated_cache_keeps_its_graph_and_its_kernels():

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import kvfold
-from families import INDEXED, whole
+from families import INDEXED, POOLED, whole
 from kvfold import CacheError, Paged, Pool, mla
-from kvfold.hf.attention import indexer
+from kvfold.hf.attention import indexer_step
 from models import assert_same_run, eager, forced_logits, kl, prompt, run, tiny
 
 SHARING = {"indexer_types": ["full", "shared"]}
@@ -28,7 +28,7 @@ def indexed(family="deepseek_v32", **changes):
 )
 @pytest.mark.parametrize(("lengths", "block_bytes"), [((45,), 2**27), ((5, 45, 30), 2**17)])
 def test_exact_gives_the_stock_logits(monkeypatch, family, changes, lengths, block_bytes):
-    monkeypatch.setattr(indexer, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(indexer_step, "BLOCK_BYTES", block_bytes)
     model, inputs = indexed(family, **changes), prompt(*lengths)
     wanted = run(eager(model).generate, inputs, new=6)
     cache = kvfold.for_model(model, "exact")
@@ -109,6 +109,36 @@ def test_the_stock_cache_still_attends_only_the_picks(implementation):
     wanted = run(model.generate, inputs, new=3)
     kvfold.for_model(model)
     assert_same_run(run(model.generate, inputs, new=3), wanted)
+
+
+def test_a_limit_packs_the_latents_and_leaves_the_indexers_keys():
+    model, inputs = indexed(dtype=torch.bfloat16, kv_lora_rank=128), prompt(70)
+    run(model.generate, inputs, exact := kvfold.for_model(model, "exact", max_tokens=72), new=2)
+    switch = kvfold.enable(model, max_bytes=exact.nbytes - 1)
+    run(model.generate, inputs, new=2)
+    assert switch.last.format.name == "fp8" and switch.last.nbytes < exact.nbytes
+    assert torch.equal(switch.last.read(0)[1][:, :, :70], exact.read(0)[1][:, :, :70])
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_exp_text"])
+@torch.no_grad()
+def test_a_prompt_makes_no_tensor_in_the_square_of_its_length(monkeypatch, family):
+    class Largest(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if isinstance(result := function(*args, **kwargs or {}), torch.Tensor):
+                self.size = max(self.size, result.numel())
+            return result
+
+    monkeypatch.setattr(indexer_step, "BLOCK_BYTES", 2**17)
+    narrow = {"num_hidden_layers": 1, "index_n_heads": 1, "mlp_layer_types": ["dense"]}
+    pooled = POOLED | {"num_hidden_layers": 1, "indexer_n_heads": 1, "layer_types": ["full_attention"]}
+    model = indexed(**narrow) if family == "deepseek_v32" else tiny(family, **pooled)
+    cache = kvfold.for_model(model, "exact", backend="reference")
+    with Largest() as largest:
+        model(prompt(500)["input_ids"], past_key_values=cache)
+    assert largest.size < 500**2 / 2
 
 
 def test_a_hooked_up_projection_is_delegated():

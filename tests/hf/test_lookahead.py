@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvfold
-from families import CHUNKED, INDEXED
+from families import CHUNKED, INDEXED, POOLED
 from kvfold import CacheError
 from kvfold.hf.graphs import runner
 from models import HYBRID, assert_same_run, eager, prompt, run, tiny
@@ -80,6 +80,13 @@ def test_an_indexer_is_captured_again_when_it_must_reach_further(launches, monke
     wanted = run(eager(model).generate, inputs, new=24, **options)
     assert_same_run(run(replaying(model), inputs, cache := roomy(model), new=24, **options), wanted)
     assert (cache.replays, cache.state.reach, any(launches)) == (22, 64, not options)
+
+
+def test_an_indexer_that_pools_its_keys_is_replayed(launches):
+    model, inputs = tiny("qwen4_exp_text", **POOLED), prompt(12, 5)
+    wanted = run(model.generate, inputs, new=7)
+    assert_same_run(run(replaying(model), inputs, cache := roomy(model), new=7), wanted)
+    assert cache.replays == 5
 
 
 def jump_after(model, length):

@@ -25,6 +25,9 @@ def make_cache(info: ModelInfo, layers: Sequence[KVLayer], max_tokens: int | Non
         is_hybrid = recurrent.is_recurrent(stock)
         all_layers[index] = HybridLayer(stock.number_of_states, *own) if is_hybrid else ModelLayer(*own)
         all_layers[index].is_indexed = info.is_indexed
+    if count := info.index_layers:
+        for index, keys_index in zip(info.attention[:count], info.attention[count:], strict=True):
+            all_layers[index].index_layer = all_layers[keys_index]
     return ModelCache(all_layers, state)
 
 
@@ -32,6 +35,6 @@ def attach(info: ModelInfo, cache: ModelCache) -> ModelCache | EncoderDecoderMod
     """Install the hooks and the attention function, and return the cache that the model takes. Call it last."""
     forward_pass.watch(info.model, info.decoder, [i for i, x in enumerate(cache.layers) if recurrent.is_recurrent(x)])
     patching.switch_attention(info.model, info.decoder)
-    for module in info.latent_modules:
+    for module in info.indexed_modules or info.latent_modules:
         (indexer.install if info.is_indexed else mla.let_handles_through)(module)
     return EncoderDecoderModelCache(cache) if info.config.is_encoder_decoder else cache

@@ -20,6 +20,7 @@ from .cache.token_history import UNKNOWN, Media
 from .chooser import restore_chooser
 from .model import fingerprint, recurrent, rope, sample
 from .model.config import ModelInfo, layer_devices
+from .planner import index_backend
 
 
 def restore(
@@ -35,8 +36,9 @@ def restore(
     _adopt_rotaries(saved.description["layers"], info)
     written_under = _require_model(saved, about, info)
     devices = layer_devices(info.decoder, len(info.layers))
+    backends = [backend] * (len(info.attention) - info.index_layers) + [index_backend(backend)] * info.index_layers
     layers = [
-        restore_layer(saved, place, devices[index], backend, policies[place], pool)
+        restore_layer(saved, place, devices[index], backends[place], policies[place], pool)
         for place, index in enumerate(info.attention)
     ]
     length, mask = _padding(saved, about, layers)

@@ -106,6 +106,8 @@ def make_layers(
     # A ring reads few tokens already, and evicts by itself.
     rings = [isinstance(x, Layout) and bool(x.geometry.window) for x in layouts]
     policies = [None if is_ring else own for is_ring, own in zip(rings, given, strict=True)]
+    if info.index_layers and (sparse or prefill or any(given) or any(rings)):
+        raise CacheError("The model's indexer picks among all tokens. Leave out policy, window, sparse and prefill.")
     context, capacity = info.context, layout.capacity if isinstance(layout, Static) else None
     sharing = [x if shares_streaming or not isinstance(x, Streaming) else None for x in policies]
     budgets = [None] * count if shares is None else head_budgets(shares, sharing, max_tokens, context, capacity)
@@ -123,13 +125,22 @@ def make_layers(
             head_budgets=budgets[i], sparse=None if rings[i] else sparse, offload=offload and not rings[i],
             prefill=None if rings[i] else prefill,
         )
-        for i in range(count)
+        for i in range(count - info.index_layers)
     ]  # fmt: skip
+    for i in range(len(layers), count):
+        layers.append(LatentLayer("exact", layouts[i], backend=index_backend(backend), index=info.attention[i]))
+    if info.index_layers and any(layer.layout.geometry.page for layer in layers):
+        raise CacheError("A pool's pages have one size, and the indexer's keys need another. Leave the layout out.")
     if len(paged := {layer.format.name for layer in layers if layer.layout.geometry.page}) > 1:
         raise CacheError(f"A pool's pages hold one format, not {' and '.join(sorted(paged))}. Leave the layout out.")
     if paged and info.is_indexed and len(set(info.shapes)) > 1:
         raise CacheError("A pool's pages have one size, but only some layers have an indexer. Leave the layout out.")
     return layers
+
+
+def index_backend(backend: str | None) -> str | None:
+    """Return the back end of an index layer, beside layers that were asked for `backend`."""
+    return None if backend == "numba" else backend
 
 
 def _layout(

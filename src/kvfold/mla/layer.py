@@ -92,17 +92,13 @@ class LatentLayer(KVLayer):
     is_latent = True
 
 
-def read_rope(layer: KVLayer, tokens: int, first: int) -> Tensor:
-    """Return the rope channels from `first` on, of each row's first `tokens` slots. An empty slot gives anything.
-
-    A model with an indexer keeps that one's keys there, so a token's bytes still begin with its usual record.
-    """
+def read_field(layer: KVLayer, tokens: int, name: str, first: int = 0) -> Tensor:
+    """Return one of the `Fields` of each row's first `tokens` slots, from channel `first`. Empty ones have anything."""
     storage, sequences = layer.store.view()
-    rope = fields(storage.k.codes[:, 0], _record(storage.spec)).rope[..., first:]
+    x = getattr(fields(storage.k.codes[:, 0], _record(storage.spec)), name)[..., first:]
     if sequences.table is not None:
-        pages = sequences.table[:, 0, : -(-tokens // rope.shape[1])].clamp(0, len(rope) - 1)
-        rope = rope[pages].flatten(1, 2)
-    return rope[:, :tokens]
+        x = x[sequences.table[:, 0, : -(-tokens // x.shape[1])].clamp(0, len(x) - 1)].flatten(1, 2)
+    return x[:, :tokens]  # type: ignore[no-any-return]
 
 
 def attend_picks(layer: KVLayer, q: Tensor, positions: Tensor, scale: float, sink_logits: Tensor | None) -> Tensor:

@@ -22,28 +22,21 @@ _KNOWN = frozenset({
 })  # fmt: skip
 # A processor's outputs, which the model has already turned into embeddings and masks.
 _MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
-_NOT_ABSORBED = "latent attention whose up-projection cannot be absorbed"
+NOT_ABSORBED = "latent attention whose up-projection cannot be absorbed"
 
 
 def reason_for(module: nn.Module, handle: Handle, mask: Any, options: dict[str, Any]) -> str | None:
     """Return what the kernels do not cover in this call, or None if they cover it."""
     layer = handle.layer
-    if argument := _unknown_argument(options):
-        return f"the attention argument {argument}"
+    if reason := unknown_argument(options):
+        return reason
     if not (isinstance(mask, LazyMask) and mask.is_causal and mask.window == layer.window):
         return "a mask that is not plainly causal"
     if layer.is_chunked and layer.layer.layout.geometry.window not in (0, layer.window):
         return "attention in chunks"
     if layer.is_latent and not (mla.can_absorb(module, handle.k) and _is_plain_softmax(options) and layer.uses == 1):
-        return _NOT_ABSORBED
+        return NOT_ABSORBED
     return None
-
-
-def reason_for_picks(module: nn.Module, latent: Tensor, options: dict[str, Any]) -> str | None:
-    """Do the same for a latent layer that attends an indexer's picks."""
-    if argument := _unknown_argument(options):
-        return f"the attention argument {argument}"
-    return None if mla.can_absorb(module, latent) and options.get("softcap") is None else _NOT_ABSORBED
 
 
 def attend_decoded(
@@ -69,7 +62,7 @@ def attend_decoded(
         later, known = _sees_later(mask, k.shape[2]), layer.state.sees_later
         layer.state.sees_later = later if known is None else later | known.to(later.device)
     # Only the model's eager attention is sure to honour everything: SDPA drops softcap, for one.
-    is_simple = previous == "sdpa" and _is_plain_softmax(options) and _unknown_argument(options) is None
+    is_simple = previous == "sdpa" and _is_plain_softmax(options) and unknown_argument(options) is None
     if isinstance(mask, Tensor) and mask.dtype == torch.bool and not is_simple:
         mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
     q, keys, values = q.to(device), keys.to(device), values.to(device)
@@ -103,7 +96,8 @@ def _eager(attention_class: type[nn.Module]) -> Callable[..., Any]:
     raise CacheError(f"{attention_class.__name__} has no eager_attention_forward for kvfold to hand this call to.")
 
 
-def _unknown_argument(options: dict[str, Any]) -> str | None:
+def unknown_argument(options: dict[str, Any]) -> str | None:
+    """Name an argument that the kernels would not honour, as a reason to delegate."""
     for name, value in options.items():
         if (
             name not in _KNOWN
@@ -111,7 +105,7 @@ def _unknown_argument(options: dict[str, Any]) -> str | None:
             and not (type(value) in (bool, int, float) and bool(value) == (name == "is_causal"))
             and not name.startswith(_MEDIA)
         ):
-            return name
+            return f"the attention argument {name}"
     return None
 
 

@@ -14,6 +14,7 @@ from ...layer import custom_ops
 from ..cache.cache_layer import Handle
 from ..cache.masks import PREFIX, LazyMask, make_mask
 from . import fallback, indexer, mla
+from .indexer_step import Step
 
 # For each of our names, the implementation that it replaced.
 REPLACED: dict[str, str] = {}
@@ -34,10 +35,10 @@ def attention_forward(
     previous: str, /, module: nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Attend and store the tokens that the handle `key` carries. Return [batch, tokens, heads, dim], and no weights."""
-    if isinstance(key, indexer.Step):
+    if isinstance(key, Step):
         return indexer.attend(module, query, key, options)
     if not isinstance(key, Handle):
-        if (picks := options.get("indices")) is not None and hasattr(module, "expand_kv"):
+        if (picks := options.get("indices")) is not None and hasattr(module, "indexer"):
             attention_mask = indexer.stock_mask(previous, attention_mask, picks)
         return fallback.call_model_attention(previous, module, query, key, value, attention_mask, options)
     handle, layer, k, v, device = key, key.layer, key.k, key.v, query.device

@@ -66,6 +66,7 @@ class ModelLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
     is_indexed = False  # whether its queries attend only an indexer's picks
+    index_layer: "ModelLayer | None" = None  # which holds the indexer's keys, unless this one is latent
 
     def __init__(self, state: StepState, index: int, window: int | None, uses: int, is_chunked: bool) -> None:
         self.state, self.index, self.layer = state, index, state.layers[index]
@@ -186,14 +187,14 @@ class ModelLayer(CacheLayerMixin):
             self.state.mark.require_clear()
             self.state._require_step(batch, tokens, mask)
 
-    def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    def append(self, k: Tensor, v: Tensor, mask: Tensor | None, q: Tensor | None = None) -> None:
         """Store and count a step's tokens, without attending. `mask` covers the padded length."""
         state, is_recording = self.state, ops.is_recording(k.device)
         for observer in state.warm_up:
             observer.before_attention(self.index, ())
         is_first, valid = self._begin(k, mask, True, is_recording)
         try:
-            self.layer.append(k, v, valid)
+            self.layer.append(k, v, valid, q=q)
         except CacheError:
             if is_first:
                 state.cancel_step()

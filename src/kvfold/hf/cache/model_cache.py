@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ...cache import Cache
 from ...errors import CacheError
 from ...formats import Format
 from ...io import files
-from ...layer import Commit, Sparse, SparsePrefill, changing, custom_ops, editing, plan_crop, validation
+from ...layer import Commit, KVLayer, Sparse, SparsePrefill, changing, custom_ops, editing, plan_crop, validation
 from ...policies import Policy
 from .. import planner
 from ..model import fingerprint, inputs, recurrent
@@ -91,7 +91,7 @@ class ModelCache(RowMethods, TransformersCache):
 
     @property
     def format(self) -> Format | Formats:
-        formats = Formats(layer.format for layer in self.core)
+        formats = Formats(layer.format for layer in self.own_layers)
         return formats[0] if formats.count(formats[0]) == len(formats) else formats
 
     @property
@@ -125,7 +125,8 @@ class ModelCache(RowMethods, TransformersCache):
     @property
     def backend(self) -> str | None:
         """What ran: `"triton"`, `"numba"` or `"reference"`, and `"+delegated"` if the model's own attention did too."""
-        return self.core.backend and self.core.backend + ("+delegated" if self.state.delegated else "")
+        backend = self.core.backend if self.attention_layers[0].index_layer is None else self.core[0].backend
+        return backend and backend + ("+delegated" if self.state.delegated else "")
 
     @property
     def attention_mask(self) -> Tensor | None:
@@ -240,6 +241,15 @@ class ModelCache(RowMethods, TransformersCache):
             return length
         return layer.get_seq_length()
 
+    @property
+    def position_ids(self) -> NoReturn:
+        """Keep none of the positions that older versions of Qwen4 leave here. An index layer has their RoPE."""
+        raise AttributeError("position_ids")
+
+    @position_ids.setter
+    def position_ids(self, positions: Tensor) -> None:
+        pass
+
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return 0 if custom_ops.is_traced() else self._attention_layer(layer_idx).get_seq_length()
 
@@ -262,6 +272,11 @@ class ModelCache(RowMethods, TransformersCache):
     @property
     def first_device(self) -> torch.device:
         return self.core[0].store.require_spec("This").device
+
+    @property
+    def own_layers(self) -> list[KVLayer]:
+        """Those that hold the model's keys and values, and not an indexer's keys."""
+        return list(self.core)[: len(self.core) - sum(x.index_layer is not None for x in self.attention_layers)]
 
     @property
     def recurrent_layers(self) -> list[Any]:
@@ -366,6 +381,8 @@ class ModelCache(RowMethods, TransformersCache):
         """Refuse a `kvfold.convert` that would break the promise of `max_bytes`."""
         state = self.state
         state.require_clear()
+        if format is not None and len(self.own_layers) < len(self.core):
+            raise CacheError("convert would also pack the indexer's keys. Pass the format to for_model.")
         if format is not None and state.chooser is not None and state.chooser.grows:
             raise CacheError("max_bytes chooses this cache's setting at each call. Pass the format to for_model.")
         if format is None or state.max_batch is None or state.max_tokens is None:

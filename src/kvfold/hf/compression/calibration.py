@@ -62,8 +62,8 @@ def calibrate(
 
 
 def require_decoder(info: ModelInfo) -> None:
-    if info.latent_modules or info.always_delegates or info.config.is_encoder_decoder:
-        raise CacheError("calibrate takes a decoder that kvfold's kernels serve, and no latent cache.")
+    if info.keeps_every_token or info.config.is_encoder_decoder:
+        raise CacheError("calibrate takes a decoder that kvfold's kernels serve, with no latent cache and no indexer.")
 
 
 def text_tokens(info: ModelInfo) -> int:

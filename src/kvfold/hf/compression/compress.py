@@ -124,8 +124,8 @@ def _compressible(info: ModelInfo, cache: ModelCache) -> list[int]:
     cache.state.origin.bind(info.model, info.decoder)
     if cause := fingerprint.difference(cache.state.origin.current(), cache.state.origin.fingerprint):
         raise CacheError(f"The cache was written by another model: {cause}.")
-    if info.latent_modules or info.always_delegates:
-        raise CacheError("A latent cache, or a model that does its own attention, keeps every token.")
+    if info.keeps_every_token:
+        raise CacheError("A latent cache, or a model with an indexer or its own attention, keeps every token.")
     if any(layer.offload for layer in cache.core):
         raise CacheError("An offloaded cache keeps every token. Read the document into one without offload.")
     if any(layer.policy is not None for layer in cache.core):

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DynamicLayer, PreTrainedModel
 
 from ...compat import peft
 from ...compat.transformers import caches_every_query_head, execution_device, require_model, uses_attention_interface
 from ...errors import CacheError
 from ...formats import Rotary
-from . import recurrent, sample, validation
+from . import indexers, recurrent, sample, validation
 from .rope import guess_rotaries, probe_rotaries
 
 
@@ -21,6 +21,7 @@ class ModelInfo:
 
     `layers` are those of transformers' own cache, and `attention` indexes the ones that hold keys and values.
     `shapes`, `windows` and `rotaries` have an entry for each of these. `text` is the text decoder's config.
+    The last `index_layers` of both lists are kvfold's own, and hold the keys of indexers that pool them.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -34,30 +35,45 @@ class ModelInfo:
         # In an encoder-decoder's config, `num_hidden_layers` may be the encoder's.
         if depth := vars(self.text).get("num_decoder_layers") or vars(self.text).get("decoder_layers"):
             self.layers = (self.layers * depth)[:depth]
-        index_dims = validation.index_dims(self.layers, self.decoder, self.text)
-        self.is_indexed = bool(index_dims)
-        self.attention = list(index_dims) or validation.attention_layers(self.layers)
+        self.indexed_modules = indexers.find(self.layers, self.decoder, self.text)
+        self.is_indexed = bool(self.indexed_modules)
+        self.attention = [x.layer_idx for x in self.indexed_modules] or validation.attention_layers(self.layers)
         validation.require_plain_cache(model, self.decoder, self.text)
         self.latent_modules = _latent_modules(self.decoder) if getattr(self.text, "kv_lora_rank", None) else []
         modules = _attention_modules(self.decoder, self.layers)
         self.shapes = [_kv_shape(modules.get(index), self.text) for index in self.attention]
-        for index, dim in index_dims.items():  # an indexer's keys are stored after the rope values
-            self.shapes[index] = (*self.shapes[index][:2], self.shapes[index][2] + dim)
+        for place, module in enumerate(self.indexed_modules if self.latent_modules else ()):
+            if module.indexer is not None:  # its keys are stored after the rope values
+                self.shapes[place] = (*self.shapes[place][:2], self.shapes[place][2] + module.indexer.head_dim)
         validation.require_storable(self.shapes, self.decoder.dtype, is_latent=bool(self.latent_modules))
         self.context: int | None = getattr(self.text, "max_position_embeddings", None)
         self.types = getattr(self.text, "layer_types", None) or [""] * len(self.layers)
-        self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
         self.guessed_rotaries = guess_rotaries(self.decoder, [self.types[index] for index in self.attention])
+        self.index_layers = 0 if self.latent_modules else len(self.indexed_modules)
+        self._add_index_layers()
+        self.windows = [getattr(self.layers[index], "sliding_window", None) for index in self.attention]
         self.facts = {
             "model type": self.text.model_type,
             "list of cached layers": self.attention,
             "list of windows": self.windows,
         } | sample.facts(self.text)
+        if self.index_layers:
+            self.facts["indexer's cache"] = "pooled keys" if indexers.pools_once(self.text) else "single keys"
+
+    def _add_index_layers(self) -> None:
+        """Give each pooling indexer a layer after the model's own, for its keys and their RoPE's cos and sin."""
+        for module, rotary in zip(self.indexed_modules[: self.index_layers], self.guessed_rotaries, strict=False):
+            if rotary is None:
+                raise CacheError("kvfold cannot find the RoPE of the model's indexer. Use the stock cache.")
+            self.attention.append(len(self.layers))
+            self.layers, self.types = [*self.layers, DynamicLayer()], [*self.types, ""]
+            self.shapes.append((1, module.indexer.index_head_dim, 4 * len(rotary.frequencies)))
+        self.guessed_rotaries += [None] * self.index_layers
 
     @cached_property
     def rotaries(self) -> list[Rotary | None]:
         """The RoPE that each attention layer applies to its keys. Where the probe cannot tell, the guess stands."""
-        if self.is_indexed:  # the probe may be shown expanded keys, and a latent layer needs no RoPE
+        if self.is_indexed:  # the probe cannot run an indexer, and may be shown expanded keys
             return self.guessed_rotaries
         probed = probe_rotaries(self.decoder, self.attention)
         return [found or guess for found, guess in zip(probed, self.guessed_rotaries, strict=True)]
@@ -69,13 +85,18 @@ class ModelInfo:
 
     @property
     def can_evict(self) -> bool:
-        return not (all(map(self.slides, self.windows)) or self.latent_modules or self.always_delegates)
+        return not (all(map(self.slides, self.windows)) or self.keeps_every_token)
+
+    @property
+    def keeps_every_token(self) -> bool:
+        return bool(self.latent_modules) or self.is_indexed or self.always_delegates
 
     def without_model(self) -> Self:
         """Return a copy for a cache to keep, which must not keep the model alive. Its `decoder` is None."""
         copied: Any = copy.copy(self)
         copied.rotaries, copied.always_delegates = self.rotaries, self.always_delegates
         copied.model, copied.decoder, copied.latent_modules = None, None, [None] * len(self.latent_modules)
+        copied.indexed_modules = []
         return copied
 
     def slides(self, window: int | None) -> bool:
@@ -102,6 +123,9 @@ def layer_devices(decoder: Any, count: int) -> list[torch.device]:
         if isinstance(index, int) and index < count and (weight := next(module.parameters(), None)) is not None:
             # An offloaded layer has no weights of its own between calls.
             devices[index] = execution_device(module) or weight.device
+    if count > vars(decoder.config).get("num_hidden_layers", count):  # layers for indexers' keys
+        sources = [devices[x.layer_idx] for x in indexers.modules_in(decoder)]
+        devices[count - len(sources) :] = sources
     return [torch.device("cpu") if torch.device(device).type == "meta" else torch.device(device) for device in devices]
 
 

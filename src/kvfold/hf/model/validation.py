@@ -26,9 +26,6 @@ _PASSES_CACHE_ON = frozenset({
 })  # fmt: skip
 # The settings from which a cache's layers are made.
 _LAYER_SETTINGS = ("num_hidden_layers", "layer_types", "sliding_window", "attention_chunk_size")
-# The cache layer of attention with an indexer, in older and newer versions, and how an indexer's arguments begin.
-_INDEXED_LAYERS = ("DynamicIndexedLayer", "DynamicCompressedLayer")
-INDEXER_ARGUMENTS = ("hidden_states", "q_resid", "position_embeddings", "attention_mask")
 
 
 def has_own_loop(model: nn.Module) -> bool:
@@ -58,23 +55,6 @@ def attention_layers(layers: Sequence[Any]) -> list[int]:
     if not ours:
         raise CacheError("The model has no attention layer with a KV cache, so kvfold has nothing to hold.")
     return ours
-
-
-def index_dims(layers: Sequence[Any], decoder: nn.Module, config: Any) -> dict[int, int]:
-    """Return the size of each layer's indexer keys, which is 0 where it takes an earlier layer's picks.
-
-    The result is empty unless every layer is latent and has an indexer that picks single tokens.
-    """
-    if any(type(x).__name__ not in _INDEXED_LAYERS for x in layers) or not getattr(config, "kv_lora_rank", None):
-        return {}
-    modules: list[Any] = [x for x in decoder.modules() if hasattr(x, "expand_kv") and hasattr(x, "indexer")]
-    if [x.layer_idx for x in modules] != list(range(len(layers))) or getattr(config, "index_group_size", 1) != 1:
-        return {}
-    for indexer in (x.indexer for x in modules if x.indexer is not None):
-        arguments = tuple(inspect.signature(type(indexer).forward).parameters)[1:5]
-        if arguments != INDEXER_ARGUMENTS or not (hasattr(indexer, "head_dim") and hasattr(indexer, "n_heads")):
-            return {}
-    return {x.layer_idx: 0 if x.indexer is None else x.indexer.head_dim for x in modules}
 
 
 def require_plain_cache(model: nn.Module, decoder: Any, config: Any) -> None:
