@@ -1,3 +1,5 @@
+"""Without a GPU, vLLM runs on the platform of rig/. With one, it runs as installed, under real CUDA graphs."""
+
 import os
 import sys
 from pathlib import Path
@@ -6,10 +8,16 @@ from unittest import mock
 import pytest
 import torch
 
+import oracle
+
 RIG = str(Path(__file__).with_name("rig"))
-sys.path.insert(0, RIG)
+ON_GPU = torch.cuda.is_available()
+oracle.DEVICE = "cpu"  # for the models of transformers
+if not ON_GPU:
+    sys.path.insert(0, RIG)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [RIG, os.getenv("PYTHONPATH")]))
 os.environ |= {
-    "PYTHONPATH": os.pathsep.join(filter(None, [RIG, os.getenv("PYTHONPATH")])),
+    "TRITON_F32_DEFAULT": "ieee",  # vLLM's recurrent kernels would round to TF32
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
     # So kvfold takes its PyTorch back end. Compiling the CPU kernels takes longer than they would save here.
@@ -21,10 +29,13 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def flash_attention(monkeypatch):
     """Prefills take a GPU's path. A test that gives the returned mock a `return_value` of None gets kvfold's own."""
+    from kvfold.vllm import flash
     from varlen import flash_attn_varlen_func
 
-    monkeypatch.setattr("kvfold.vllm.flash._varlen_function", lambda: flash_attn_varlen_func)
-    monkeypatch.setattr("kvfold.vllm.flash.version_for", version := mock.Mock(return_value=3))
+    if not ON_GPU:
+        monkeypatch.setattr(flash, "_varlen_function", lambda: flash_attn_varlen_func)
+    version = mock.Mock(wraps=flash.version_for) if ON_GPU else mock.Mock(return_value=3)
+    monkeypatch.setattr(flash, "version_for", version)
     return version
 
 
@@ -53,12 +64,13 @@ def batches(monkeypatch):
 
     build, seen = BatchBuilder.build, []
 
-    def noting(self, prefix, common, **options):
+    def noting(self, common_prefix_len, common_attn_metadata, **options):
         if self.slots.step is not None:
+            common = common_attn_metadata
             counts = common.query_start_loc_cpu.diff()
-            columns = self.slots.step.slots, common.block_table_tensor[:, 0], common.seq_lens - counts, counts
+            columns = self.slots.step.slots, common.block_table_tensor[:, 0], common.seq_lens.cpu() - counts, counts
             seen.append(list(zip(*(x.tolist() for x in columns), strict=False)))  # without a graph's padding
-        return build(self, prefix, common, **options)
+        return build(self, common_prefix_len, common_attn_metadata, **options)
 
     monkeypatch.setattr(BatchBuilder, "build", noting)
     return seen
@@ -69,7 +81,8 @@ def no_torchvision(monkeypatch):
     """Its wheels need CUDA. vLLM's code for Qwen3.5 and LLaVA imports it, though these tests use none of it."""
     from transformers.utils import is_torchvision_available
 
-    assert not is_torchvision_available()  # which transformers remembers
+    if is_torchvision_available():  # which transformers remembers
+        return
     for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
         monkeypatch.setitem(sys.modules, name, mock.MagicMock())
 
@@ -78,7 +91,8 @@ def no_torchvision(monkeypatch):
 def recurrent_layers(monkeypatch, no_torchvision):
     import recurrent
 
-    recurrent.install(monkeypatch)
+    if not ON_GPU:
+        recurrent.install(monkeypatch)
 
 
 @pytest.fixture

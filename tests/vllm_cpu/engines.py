@@ -3,6 +3,7 @@
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from vllm import LLM, SamplingParams
 
@@ -10,10 +11,13 @@ import kvfold
 from kvfold.vllm.attention import layers_of
 from models import HYBRID, eager, tiny
 
+ON_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA device")
+needs_rig = pytest.mark.skipif(ON_GPU, reason="imitates a GPU, or looks into the CPU's code")
 OPTIONS = {
     "dtype": "float32",
     "attention_backend": "CUSTOM",
-    "enforce_eager": True,
+    "enforce_eager": not ON_GPU,
     "skip_tokenizer_init": True,
     "max_model_len": 1024,
     "max_num_seqs": 4,
@@ -22,6 +26,8 @@ OPTIONS = {
     "max_logprobs": -1,
     "disable_log_stats": False,
 }
+if ON_GPU:  # Compiling would take most of a test's time.
+    OPTIONS |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}, "gpu_memory_utilization": 0.03}
 # The largest error of any log-probability. The tiny models' attention is sharp, so int8 costs them up to 0.1, while
 # four wrong sinks among 300 tokens cost over 0.5. With every token exact, fp32's rounding is left.
 INT8, EXACT = 0.15, 1e-4
@@ -80,6 +86,8 @@ class Answer(NamedTuple):
 class Engine:
     def __init__(self, model, folder, format, **options):
         self.model = eager(model)
+        if ON_GPU and model.config.model_type == "qwen3_5_text":  # vLLM's kernels for it refuse fp32
+            options = {"dtype": "float16"} | options
         with torch.random.fork_rng():  # vLLM sets the seed
             self.llm = LLM(str(folder), **OPTIONS | {"kv_cache_dtype": f"kvfold_{format}"} | options)
         self.layers = list(layers_of(self.llm.llm_engine.vllm_config).values())
@@ -91,8 +99,9 @@ class Engine:
         return self.llm.llm_engine.model_executor.driver_worker.worker
 
     def spoil_blocks(self):
+        reserved = self.worker.model_runner.extensible_kv_cache  # its later blocks have no memory
         for layer in self.layers:  # these bytes are NaN in every float, so a read of what was never written shows
-            layer.kv_cache.fill_(255)
+            layer.kv_cache[: reserved and reserved.num_committed_blocks].fill_(255)
 
     def spoil_slots(self):
         for layer in self.layers:

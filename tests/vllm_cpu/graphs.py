@@ -23,11 +23,32 @@ def steps_of(lengths, table, counts):
     )
 
 
+def _note_replays(monkeypatch):
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    build, replay, replays, now = BatchBuilder.build, CudaGraphManager.run_fullgraph, [], SimpleNamespace(step=None)
+
+    def building(self, *arguments, **options):
+        now.step = self.slots.step
+        return build(self, *arguments, **options)
+
+    def replaying(manager, graph):
+        if now.step is not None:
+            replays.append((len(now.step.slots), graph.uniform_token_count))
+        return replay(manager, graph)
+
+    monkeypatch.setattr(BatchBuilder, "build", building)
+    monkeypatch.setattr(CudaGraphManager, "run_fullgraph", replaying)
+    return replays
+
+
 def replay_decode_steps(monkeypatch):
     """Replay each step that the model runner or a drafter would, from a capture on a padded dummy batch.
 
-    Returns a list that gets the number of requests, and of tokens for each, of every replay.
+    Returns a list that gets the number of requests, and of tokens for each, of every replay. A GPU's are real.
     """
+    if torch.cuda.is_available():
+        return _note_replays(monkeypatch)
     from vllm.v1.worker.gpu import model_runner
     from vllm.v1.worker.gpu.spec_decode.autoregressive import speculator
 

@@ -1,37 +1,30 @@
 """KV connectors: vLLM's own offloading, to memory and to a folder, and a transfer between two engines."""
 
-import ctypes
 import time
 
 import pytest
 import torch
-from engines import INT8, connector, ngram, profile_of, qwen3_5, text
+from engines import INT8, ON_GPU, connector, ngram, profile_of, qwen3_5, text
 from graphs import replay_decode_steps
 from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
-from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineConfig
-from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
-from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
+from kvfold.vllm.plugin import require_version
 from models import tiny
 
 MIXED = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+IS_PREVIOUS = require_version() == "0.35"
+needs_newest = pytest.mark.skipif(IS_PREVIOUS, reason="ExampleConnector and recomputing a load are refused")
 
 
-class HostRuntime(DeviceRuntime):
-    """Offloading's copies, which are all of it that needs a GPU."""
+@pytest.fixture
+def offloading(monkeypatch):
+    if ON_GPU:
+        return
+    if IS_PREVIOUS:
+        pytest.skip("this version offloads only from a GPU")
+    from host_runtime import HostRuntime
+    from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
-    capabilities = RuntimeCapabilities(cpu_offload=True, shared_region=True)
-
-    def create_copy_engine(self, *, device_to_cpu, **others):
-        def copy(sources, targets, sizes, **options):
-            for arguments in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-                ctypes.memmove(*arguments)
-
-        return TorchCopyEngine(TorchEngineConfig(torch.cuda, copy, enable_timing=False), device_to_cpu=device_to_cpu)
-
-
-@pytest.fixture(autouse=True)
-def host_runtime(monkeypatch):
     monkeypatch.setattr(DeviceRuntimeFactory, "get_runtime", lambda platform: HostRuntime())
 
 
@@ -53,7 +46,7 @@ def stop(engine):
     [(tiny, {}), (lambda: tiny("gemma2", **MIXED), ngram(2)), (qwen3_5, {"enable_prefix_caching": True})],
     ids=["full", "sliding with drafts", "hybrid"],
 )
-def test_offloading_to_host_memory(start, recurrent_layers, monkeypatch, batches, make, options):
+def test_offloading_to_host_memory(start, offloading, recurrent_layers, monkeypatch, batches, make, options):
     replay_decode_steps(monkeypatch)
     engine, prompt = start(make(), kv_offloading_size=0.01, **options), text(600)
     engine.check(prompt)
@@ -63,7 +56,7 @@ def test_offloading_to_host_memory(start, recurrent_layers, monkeypatch, batches
     assert any(held == 256 and count > 80 for batch in batches for *_, held, count in batch)  # it resumed by a load
 
 
-def test_a_load_leaves_the_recent_tokens_and_may_have_blocks_that_decode_steps_filled(start):
+def test_a_load_leaves_the_recent_tokens_and_may_have_blocks_that_decode_steps_filled(start, offloading):
     engine = start(tiny(), **connector("OffloadingConnector", cpu_bytes_to_use=2**22, offload_prompt_only=False))
     (first,) = engine.check(text(254), new=262)
     for length, cached in ((515, 256), (576, 512)):
@@ -71,7 +64,7 @@ def test_a_load_leaves_the_recent_tokens_and_may_have_blocks_that_decode_steps_f
         assert engine.check((first.prompt + first.ids + text(64))[:length])[0].cached == cached
 
 
-def test_a_load_of_blocks_that_are_larger_than_ours(start):
+def test_a_load_of_blocks_that_are_larger_than_ours(start, offloading):
     """As a large hybrid's are."""
     model = tiny(max_position_embeddings=1200)
     engine, prompt = start(model, kv_offloading_size=0.01, block_size=512, max_model_len=1200), text(1100)
@@ -94,8 +87,10 @@ def wait_for_files(engine, folder):
         engine.answer(text(3), new=1)
 
 
-@pytest.mark.parametrize("name", ["OffloadingConnector", "ExampleConnector"])
-def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_path, log, name):
+@pytest.mark.parametrize("name", ["OffloadingConnector", pytest.param("ExampleConnector", marks=needs_newest)])
+def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_path, log, name, request):
+    if name == "OffloadingConnector":
+        request.getfixturevalue("offloading")
     model, prompt, folder = tiny(), text(600), tmp_path / "blocks"
     model.save_pretrained(tmp_path)
     same, other = (profile_of(model, tmp_path / x) for x in ("same", "other"))
@@ -122,10 +117,12 @@ def test_one_engine_prefills_for_another_only_under_the_same_profile(start, tmp_
     (result,) = sparse.llm.generate({"prompt_token_ids": prompt}, sparse.sampling(4), use_tqdm=False)
     assert result.outputs[0].finish_reason == "error"
     stop(sparse)
-    engine_with(other, "recompute").check(prompt, prompt[:590] + text(5))
+    if not IS_PREVIOUS:
+        engine_with(other, "recompute").check(prompt, prompt[:590] + text(5))
 
 
-def test_sketches_travel_with_their_blocks_and_only_to_an_engine_that_has_them(start, tmp_path):
+@needs_newest
+def test_sketches_travel_with_their_blocks_and_only_to_an_engine_that_has_them(start, offloading, tmp_path):
     prompt, folder = text(600), tmp_path / "blocks"
     tiny().save_pretrained(tmp_path)
     settings = profile_of(tiny(), tmp_path / "profile")["additional_config"]
@@ -143,6 +140,7 @@ def test_sketches_travel_with_their_blocks_and_only_to_an_engine_that_has_them(s
     torch.testing.assert_close(second.logprobs, first.logprobs, atol=INT8, rtol=0)
 
 
+@needs_newest
 def test_an_offer_of_all_but_one_token_is_cut_to_a_blocks_edge(start, tmp_path, monkeypatch, batches):
     """As a prefill engine's would be. With one token to a step, the load arrives in what vLLM would replay."""
     replays, prompt = replay_decode_steps(monkeypatch), text(330)
@@ -156,6 +154,7 @@ def test_an_offer_of_all_but_one_token_is_cut_to_a_blocks_edge(start, tmp_path, 
     assert batches[0][0][2:] == (256, 1) and len(replays) == 73
 
 
+@needs_newest
 def test_a_worker_in_another_process_checks_its_loads(start, tmp_path):
     options = {"distributed_executor_backend": "mp", "enable_prefix_caching": False}
     engine, prompt = start(tiny(), **options, **in_folder("ExampleConnector", tmp_path)), text(330)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from engines import EXACT, drafts, ngram, profile_of, qwen3_5, text
+from engines import EXACT, ON_GPU, drafts, ngram, profile_of, qwen3_5, text
 from graphs import replay_decode_steps
 from safetensors.torch import load_file, save_file
 from vllm.forward_context import get_forward_context
@@ -21,36 +21,41 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
-def drafter_errors(monkeypatch, replays):
-    """The largest error of each of the drafter's calls, which no log-probability would show.
+def drafter_error(monkeypatch, replays):
+    """The largest error of the drafter's calls since it was zeroed, which no log-probability would show.
 
-    The oracle is dense attention over a copy of the keys and values, which lies where vLLM's slot mapping says.
+    The oracle is dense attention over a copy of the keys and values, which lies where vLLM's slot mapping says. It
+    never reads the device, so a CUDA graph replays it too.
     """
-    build, forward, steps, copies, errors = BatchBuilder.build, KvfoldAttention.forward, {}, {}, []
+    build, forward, steps, copies = BatchBuilder.build, KvfoldAttention.forward, {}, {}
+    worst = torch.zeros((), device="cuda" if ON_GPU else "cpu")
 
-    def building(self, prefix, common, **options):
-        steps.update(dict.fromkeys(self.layer_names, common))
-        return build(self, prefix, common)
+    def building(self, common_prefix_len, common_attn_metadata, **options):
+        steps.update(dict.fromkeys(self.layer_names, common_attn_metadata))
+        return build(self, common_prefix_len, common_attn_metadata)
 
     def forwarding(self, layer, query, key, value, kv_cache, batch, output, **options):
         forward(self, layer, query, key, value, kv_cache, batch, output)
-        if layer.is_draft_layer:
+        if layer.is_draft_layer and batch is not None:
             step, places = steps[layer.layer_name], get_forward_context().slot_mapping[layer.layer_name]
-            copy = copies.setdefault(self, key.new_full((2, len(kv_cache), 256, *key.shape[1:]), torch.nan))
-            copy.flatten(1, 2)[:, places] = torch.stack([key, value])
-            for blocks, end, start, stop in zip(
-                step.block_table_tensor, step.seq_lens, step.query_start_loc, step.query_start_loc[1:], strict=False
-            ):
-                k, v = copy[:, blocks].flatten(1, 2)[:, :end].repeat_interleave(2, 2)
-                logits = torch.einsum("qhd,khd->hqk", query[start:stop], k) * self.scale
-                is_seen = torch.arange(end) <= torch.arange(end - stop + start, end)[:, None]
-                wanted = torch.einsum("hqk,khd->qhd", logits.where(is_seen, -torch.inf).softmax(2), v)
-                errors.append((output[start:stop] - wanted).abs().max() / v.abs().max())
+            if self not in copies:  # with one more block for padding, whose place is -1
+                copies[self] = key.new_full((2, len(kv_cache) + 1, 256, *key.shape[1:]), torch.nan)
+            copies[self].flatten(1, 2)[:, places] = torch.stack([key, value])
+            tokens, stops = torch.arange(len(query), device=query.device), step.query_start_loc[1:]
+            rows = (tokens[:, None] >= stops[:-1]).sum(1)
+            k, v = copies[self][:, step.block_table_tensor[rows]].flatten(2, 3).repeat_interleave(2, 3).float()
+            positions = step.seq_lens[rows] - stops[rows] + tokens
+            is_seen = (torch.arange(k.shape[1], device=k.device) <= positions[:, None])[:, :, None]
+            logits = torch.einsum("qhd,qkhd->qkh", query.float(), k) * self.scale
+            v = v.where(is_seen[..., None], 0)
+            wanted = torch.einsum("qkh,qkhd->qhd", logits.where(is_seen, -torch.inf).softmax(1), v)
+            errors = (output - wanted).abs().amax((1, 2)) / v.abs().amax((1, 2, 3))
+            torch.maximum(worst, errors.where((tokens < stops[-1]) & (places >= 0), 0).max(), out=worst)
         return output
 
     monkeypatch.setattr(BatchBuilder, "build", building)
     monkeypatch.setattr(KvfoldAttention, "forward", forwarding)
-    return errors
+    return worst
 
 
 def assert_some_were_rejected(engine):
@@ -97,7 +102,7 @@ def test_real_acceptance_gives_the_tokens_of_plain_decoding(start):
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
-def test_an_eagle_drafter(start, tmp_path, drafter_errors, replays, log, method):
+def test_an_eagle_drafter(start, tmp_path, drafter_error, replays, log, method):
     drafter = tiny(num_hidden_layers=1, architectures=["LlamaForCausalLM"], eagle_aux_hidden_state_layer_ids=[0, 1, 2])
     weights = {name: x for name, x in drafter.model.state_dict().items() if name.startswith("layers")}
     if method == "eagle":
@@ -110,14 +115,15 @@ def test_an_eagle_drafter(start, tmp_path, drafter_errors, replays, log, method)
     save_file(weights, tmp_path / "model.safetensors")
     options = drafts(3, method=method, model=str(tmp_path)) | profile_of(tiny(), tmp_path / "profile")
     engine = start(tiny(), max_num_batched_tokens=200, **options)
+    drafter_error.zero_()
     engine.check_hit_and_preemption()
     assert_some_were_rejected(engine)
     assert len(engine.layers) == 3 and "the drafter, which has no profile" in log.text
     assert {(2, 4), (2, 1)} <= set(replays)
-    assert torch.stack(drafter_errors).max() < 0.02
+    assert 0 < drafter_error < 0.02
 
 
-def test_a_hybrid_with_its_own_mtp_drafter(start, tmp_path, recurrent_layers, drafter_errors):
+def test_a_hybrid_with_its_own_mtp_drafter(start, tmp_path, recurrent_layers, drafter_error):
     (model := qwen3_5()).save_pretrained(tmp_path)
     own = {f"layers.0.{name}": x.clone() for name, x in model.model.layers[1].state_dict().items()}
     own |= {f"{name}.weight": torch.zeros(64) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
@@ -125,6 +131,7 @@ def test_a_hybrid_with_its_own_mtp_drafter(start, tmp_path, recurrent_layers, dr
     file = tmp_path / "model.safetensors"
     save_file(load_file(file) | {f"mtp.{name}": x for name, x in own.items()}, file)
     engine = start(model, folder=tmp_path, enable_prefix_caching=True, **drafts(3, method="mtp"))
+    drafter_error.zero_()
     engine.check_hit_and_preemption()
     assert_some_were_rejected(engine)
-    assert torch.stack(drafter_errors).max() < 0.02
+    assert 0 < drafter_error < 0.02

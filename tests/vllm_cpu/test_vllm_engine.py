@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import EXACT, WHOLE_HITS, Answer, text
+from engines import EXACT, WHOLE_HITS, Answer, needs_rig, text
 
 from kvfold.ops import reference
 from models import tiny
@@ -69,6 +69,7 @@ def test_streaming_input_goes_on_with_its_own_exact_tokens(start, batches, chang
     assert (len(indices) > 1) == changes_index and batches[-1][0][2:] == (278, 3)
 
 
+@needs_rig
 def test_a_long_history_is_decoded_apart_from_the_other_prefills_of_its_step(start, monkeypatch):
     monkeypatch.setattr("kvfold.vllm.prefill_groups.SEGMENT_BYTES", 256 * 256)  # 256 tokens of one request
     engine, long, short, decoded = start(tiny(num_hidden_layers=1), max_num_seqs=6), text(900), text(330), []
@@ -100,7 +101,7 @@ def test_a_prefix_hit_gets_exact_sinks_from_its_first_block(start, batches):
         assert engine.check(prompt[:length])[0].cached == cached
         theirs = engine.model(torch.tensor([prompt[:4]])).past_key_values.layers[1]
         ours = engine.layers[1].impl.memory.residual[:, batches[-1][0][0], :, :4]
-        torch.testing.assert_close(ours, torch.cat([theirs.keys, theirs.values]), atol=EXACT, rtol=0)
+        torch.testing.assert_close(ours.cpu(), torch.cat([theirs.keys, theirs.values]), atol=EXACT, rtol=0)
 
 
 @pytest.mark.parametrize("kinds", [["full_attention"] * 2, ["sliding_attention"] * 2, MIXED])

@@ -1,4 +1,4 @@
-"""As much of a GPU's path as a CPU can show: the Triton kernels, a CUDA graph's rules, and the memory."""
+"""A GPU's path, most of which a CPU can show too: the Triton kernels, a CUDA graph's rules, and the memory."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from engines import WHOLE_HITS, ngram, text
+from engines import WHOLE_HITS, needs_gpu, needs_rig, ngram, text
 from graphs import replay_decode_steps, steps_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -33,8 +33,20 @@ def test_decode_steps_replayed_as_a_graph_would(start, monkeypatch, options, cac
     (short,) = engine.check(text(1), new=4)
     ours = engine.layers[1].impl.memory._carved(engine.layers[1].kv_cache).sinks_in_blocks
     theirs = engine.model(torch.tensor([short.prompt + short.ids[:3]])).past_key_values.layers[1]
-    assert ((ours - torch.cat([theirs.keys, theirs.values])).flatten(1).abs().amax(1) < 1e-4).any()
+    assert ((ours.cpu() - torch.cat([theirs.keys, theirs.values])).flatten(1).abs().amax(1) < 1e-4).any()
     assert set(replays) == {(1, 1), (3, 1)}
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, ngram(2), {"kv_offloading_size": 0.01}], ids=["plain", "drafts", "offloading"])
+def test_vllms_defaults_for_a_gpu(start, monkeypatch, options):
+    """A compiled model in 16 bits, and a cache that gets its memory only after the graphs' capture."""
+    replays, defaults = replay_decode_steps(monkeypatch), {"compilation_config": None, "kv_cache_memory_bytes": None}
+    engine = start(tiny(), dtype="float16", max_num_batched_tokens=200, **defaults, **options)
+    assert engine.worker.model_runner.extensible_kv_cache is not None
+    engine.check(text(100), text(530), text(3), text(250), text(90), new=9)
+    engine.check_hit_and_preemption()
+    assert replays
 
 
 @pytest.mark.parametrize("options", [{}, ngram(2)], ids=["plain", "drafts"])
@@ -100,6 +112,7 @@ def test_a_prefills_copies_are_within_what_vllm_measured(start, monkeypatch):
     assert not any(layer.impl.kept for layer in engine.layers)
 
 
+@needs_rig
 def test_all_memory_is_there_when_vllm_measures_and_its_trial_cache_can_be_freed(start, monkeypatch):
     from vllm.v1.worker.cpu_worker import CPUWorker
 

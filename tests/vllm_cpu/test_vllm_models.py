@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 import transformers
-from engines import EXACT, profile_of, qwen3_5, text
+from engines import EXACT, ON_GPU, profile_of, qwen3_5, text
 from graphs import replay_decode_steps
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm.lora.request import LoRARequest
 
 from families import IMAGE, SHARED, llava
+from kvfold.vllm.attention import layers_of
 from kvfold.vllm.batch import BatchBuilder
 from kvfold.vllm.memory import LayerMemory
 from models import tiny
@@ -120,8 +121,12 @@ def test_a_vision_model(start, tmp_path, no_torchvision, served):
         assert engine.errors(answers, **images(image, return_tensors="pt")).max() < 0.15
 
 
-def test_sleep_mode(start, monkeypatch, tmp_path):
+@pytest.fixture
+def sleep_pools(monkeypatch):
     """A GPU's allocator keeps what was made in the pools of the weights and the runtime. This one loses the rest."""
+    if ON_GPU:
+        yield
+        return
     from vllm.platforms import current_platform
     from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -134,7 +139,8 @@ def test_sleep_mode(start, monkeypatch, tmp_path):
         pools.pop()
 
     def sleep(worker, level):
-        engine.spoil_blocks()
+        for layer in layers_of(worker.vllm_config).values():
+            layer.kv_cache.fill_(255)
         for x in worker.model_runner.model.parameters() if level == 2 else ():
             x.data.fill_(torch.nan)
 
@@ -146,8 +152,12 @@ def test_sleep_mode(start, monkeypatch, tmp_path):
     monkeypatch.setattr(CPUWorker, "sleep", sleep)
     for kind in (LayerMemory, BatchBuilder):
         noting(kind, kind.__init__)
-    engine, prompt = start(tiny(), enable_sleep_mode=True, **profile_of(tiny(), tmp_path / "profile")), text(330)
+    yield
     assert made == {(LayerMemory, "weights"), (BatchBuilder, "runtime")}
+
+
+def test_sleep_mode(start, sleep_pools, tmp_path):
+    engine, prompt = start(tiny(), enable_sleep_mode=True, **profile_of(tiny(), tmp_path / "profile")), text(330)
     (first,), memories = engine.check(prompt), [layer.impl.memory for layer in engine.layers]
     for level in (1, 2):
         engine.llm.sleep(level)

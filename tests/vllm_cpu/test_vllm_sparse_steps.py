@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from engines import ngram, profile_of, qwen3_5, text
+from engines import INT8, ON_GPU, needs_gpu, needs_rig, ngram, profile_of, qwen3_5, text
 from graphs import replay_decode_steps
 from vllm.forward_context import get_forward_context
 
@@ -54,6 +54,8 @@ def reads(monkeypatch, replays):
     The oracle has a copy of the keys and values, which lies where vLLM's slot mapping says. The blocks must hold those
     keys' sketches, and in the output a token must count 1 / its chance times.
     """
+    if ON_GPU:
+        pytest.skip("a CUDA graph would not replay the oracle")
     build, forward, steps, copies, draws, found = BatchBuilder.build, KvfoldAttention.forward, {}, {}, [], []
 
     def building(self, prefix, common, **options):
@@ -124,6 +126,20 @@ def test_long_requests_draw_also_after_a_hit_and_a_preemption(start, tmp_path, r
     assert len({x.layer for x in reads}) == layers and (2, 1) in replays
 
 
+@needs_gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_a_cuda_graph_draws_as_an_eager_step_does(start, tmp_path, replays, name):
+    make, prompts = MODELS[name][0], [text(20), text(SHORTEST - 3), text(700)]
+    options = sparse(make(), tmp_path) | {"enable_prefix_caching": True}
+    wanted = start(make(), enforce_eager=True, **options).answer(*prompts, new=8)
+    engine = start(make(), **options)
+    found = engine.answer(*prompts, new=8)
+    assert (3, 1) in replays and engine.errors(found[:1]).max() < INT8 < engine.errors(found[2:]).max()
+    for ours, theirs in zip(found, wanted, strict=True):
+        torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=0.02, rtol=0)
+    engine.check_hit_and_preemption(within=ANY)
+
+
 def test_short_requests_get_the_dense_result_until_they_grow(start, tmp_path, reads, log):
     options, prompts = sparse(tiny(), tmp_path), [text(SHORTEST - 3), text(20), text(500)]
     ours = start(tiny(), **options).answer(*prompts, new=6)
@@ -182,6 +198,7 @@ def test_what_cannot_work_is_refused(start, changes, cause):
         start(tiny(**changes), additional_config=settings)
 
 
+@needs_rig
 def test_the_picks_are_within_what_vllm_measured(start, tmp_path, monkeypatch):
     """The kernels' own buffers, for a full batch on the GPU with the most processors."""
     from kvfold.ops.triton import plans, pooled_draw

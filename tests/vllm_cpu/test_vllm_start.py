@@ -115,10 +115,11 @@ def test_a_layout_that_cannot_split_large_blocks_is_not_offered(start, monkeypat
         start(tiny(), block_size=512)
 
 
-def test_connectors_are_refused_in_the_previous_vllm(start, monkeypatch):
+@pytest.mark.parametrize("options", [connector("ExampleConnector"), connector("OffloadingConnector", "recompute")])
+def test_loads_whose_failure_the_previous_vllm_mishandles_are_refused(start, monkeypatch, options):
     monkeypatch.setattr(refusals, "require_version", lambda: "0.35")
-    with pytest.raises(kvfold.CacheError, match=r"support KV connectors before version 0\.36"):
-        start(tiny(), kv_offloading_size=0.01)
+    with pytest.raises(kvfold.CacheError, match=r"support (ExampleConnector|recomputing .*) before version 0\.36"):
+        start(tiny(), **options)
 
 
 def test_another_vllm_is_refused_only_if_kvfold_is_chosen(monkeypatch):
@@ -143,6 +144,7 @@ def test_the_entry_point_loads_nothing_more_of_kvfold():
     )
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 @pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks_each_take_their_own_part_of_the_profile(start, tmp_path, ranks):
     """They also draw for a long prompt, and for its steps, as one does."""

@@ -40,9 +40,11 @@ def check_engine(config: VllmConfig) -> None:
             "a drafter with another cache type": drafter.kv_cache_dtype not in (None, cache.cache_dtype),
         }
     if (transfer := config.kv_transfer_config) is not None and transfer.is_kv_transfer_instance:
-        features["KV connectors before version 0.36"] = require_version() == "0.35"
         features[f"the KV connector {transfer.kv_connector}"] = transfer.kv_connector not in CONNECTORS
         features |= {f"the connector's {x}": transfer.get_from_extra_config(x, None) for x in CONNECTOR_OPTIONS}
+        if require_version() == "0.35":  # it tries a failed load again for ever, and may miss one that a step reads
+            features["ExampleConnector before version 0.36"] = transfer.kv_connector == "ExampleConnector"
+            features["recomputing a failed load before version 0.36"] = transfer.kv_load_failure_policy != "fail"
     refuse(features)
 
 
