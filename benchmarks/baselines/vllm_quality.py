@@ -11,7 +11,7 @@ import kvfold
 from kvfold.bench.accuracy import documents
 from kvfold.data.needles import kl_divergence
 
-from .vllm_engine import ON_GPU, Job, Measures, generate, preemptions, start
+from .vllm_engine import ON_GPU, Job, Measures, generate, logprobs_of, preemptions, start
 
 BLOCK = 256
 # A request resumes from whole blocks, so one that is preempted at a block's edge has the least left to compute.
@@ -82,9 +82,7 @@ def in_vllm(job: Job, shapes: Shapes, model: str, folder: Path) -> Measures:
     longer, shorter = other + other[: shapes.steps // 8], other[: shapes.blocks * BLOCK - len(forced)]
     for case, others in zip(CASES, ([], [], [longer], [shorter]), strict=True):
         result = generate(llm, [*others, prompt], len(forced), **options)[-1]
-        flat = result.outputs[0].logprobs
-        ids, logprobs = (torch.tensor(list(x)).view(len(forced), -1) for x in (flat.token_ids, flat.logprobs))
-        yield from scored(case, torch.empty_like(wanted).scatter(1, ids, logprobs), wanted, text, shapes)
+        yield from scored(case, logprobs_of(result), wanted, text, shapes)
         if case == "kl_after_hit":
             yield "tokens_hit", result.num_cached_tokens
         if case != "kl":
