@@ -123,7 +123,7 @@ test-vllm: .venv-vllm/.ready
 .venv-vllm/.ready: pyproject.toml Makefile tests/vllm_cpu/requirements.txt
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install -q --no-compile $(TORCH) $(TRITON) -e . "transformers==5.25.*" -r tests/vllm_cpu/requirements.txt
-	.venv-vllm/bin/pip install -q --no-compile --no-deps vllm==0.36.0
+	.venv-vllm/bin/pip install -q --no-compile --no-deps vllm==0.36.0 nixl==1.5.2 nixl-cu13==1.5.2
 	.venv-vllm/bin/pip install -q --no-compile --no-deps --upgrade --target .venv-vllm/previous vllm==0.35.0
 	touch $@
 

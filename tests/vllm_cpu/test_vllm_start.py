@@ -56,6 +56,7 @@ def extra(**settings):
         ({"model_type": "deepseek_v2", **LATENT}, {}, "MLA not supported"),
         ({}, connector("DecodeBenchConnector"), "support the KV connector DecodeBenchConnector"),
         ({}, connector("OffloadingConnector", canonical_layout=True), "support the connector's canonical_layout"),
+        ({}, connector("NixlConnector", bidirectional_kv_xfer=True), "support the connector's bidirectional_kv_xfer"),
         ({}, drafts(2, method="suffix"), "support speculative decoding by suffix"),
         ({}, ngram(16), "support more than 15 speculative tokens"),
         ({}, drafts(2, method="ngram_gpu", kv_cache_dtype="kvfold_int4"), "support a drafter with another cache type"),

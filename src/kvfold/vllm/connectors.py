@@ -69,6 +69,8 @@ class Stamp:
 class CheckedConnector(KVConnectorBase_V1):
     """A mix-in for both of a connector's roles. It goes before the connector's own class."""
 
+    can_cut_loads = True  # whether the connector can load only the first part of what it offers
+
     def begin_checks(self, config: VllmConfig, kv_cache_config: Any) -> None:
         self._engine_config, self._groups = config, kv_cache_config.kv_cache_groups
         # The scheduler's: this step's loads, as the request, its blocks and the number of tokens.
@@ -80,16 +82,17 @@ class CheckedConnector(KVConnectorBase_V1):
 
     # In the scheduler.
 
-    def longest_load(self, request: Any, held: int) -> int:
-        """Return the most tokens to load after `held`. Like any hit, a load leaves the recent tokens to compute."""
+    def longest_load(self, tokens: int, held: int = 0) -> int:
+        """Return the most of a request's tokens to load after `held`. Like any hit, it leaves the recent ones."""
         size = math.lcm(BLOCK_SIZE, *(group.block_size for group in self._groups if group.prefix_cacheable))
-        return max((request.num_tokens - RECENT) // size * size - held, 0)
+        return max((tokens - RECENT) // size * size - held, 0)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         count, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
         if not count:
             return count, is_async
-        count = min(count, self.longest_load(request, num_computed_tokens))
+        if count > (most := self.longest_load(request.num_tokens, num_computed_tokens)):
+            count = most if self.can_cut_loads else 0
         return count, is_async and count > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:

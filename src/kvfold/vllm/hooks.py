@@ -152,5 +152,13 @@ def _hook_connector(connector: Any, config: VllmConfig, kv_cache_config: Any) ->
 
         @_wraps(connector)
         def _max_loadable_tokens(own: Any, request: Any, held: int) -> int:
-            most, ours = own(request, held), connector.longest_load(request, held)
+            most, ours = own(request, held), connector.longest_load(request.num_tokens, held)
             return ours if most is None else min(most, ours)
+
+    if hasattr(scheduler := getattr(connector, "connector_scheduler", None), "_num_prefill_backoff_tokens"):  # NIXL
+        connector.can_cut_loads = False  # it pairs the two engines' blocks from their ends
+
+        @_wraps(scheduler)
+        def _num_prefill_backoff_tokens(own: Any, tokens: int) -> int:
+            """The prefill engine stops where a load must end, so its windows and recurrent states end there too."""
+            return tokens - edge if (edge := connector.longest_load(tokens)) else own(tokens)

@@ -16,9 +16,9 @@ from .settings import read_settings
 # Those with no attention, and those whose batches have the target's rows.
 SPECULATORS = ("NgramGPUSpeculator", "EagleSpeculator", "MTPSpeculator")
 # These move whole blocks as they are. A block is not laid out by head or by token, as its shape suggests.
-CONNECTORS = ("OffloadingConnector", "ExampleConnector")
-# Of offloading. One cuts blocks up by head, and with the other a foreign block would be read before it is checked.
-CONNECTOR_OPTIONS = ("canonical_layout", "sync_load_budget_bytes")
+CONNECTORS = ("OffloadingConnector", "NixlConnector", "ExampleConnector")
+# One cuts blocks up by head, with one a foreign block would be read before it is checked, and one sends partial blocks.
+CONNECTOR_OPTIONS = ("canonical_layout", "sync_load_budget_bytes", "bidirectional_kv_xfer")
 
 
 def check_engine(config: VllmConfig) -> None:
@@ -42,6 +42,10 @@ def check_engine(config: VllmConfig) -> None:
     if (transfer := config.kv_transfer_config) is not None and transfer.is_kv_transfer_instance:
         features[f"the KV connector {transfer.kv_connector}"] = transfer.kv_connector not in CONNECTORS
         features |= {f"the connector's {x}": transfer.get_from_extra_config(x, None) for x in CONNECTOR_OPTIONS}
+        features["the connector's enable_permute_local_kv"] = transfer.enable_permute_local_kv
+        # Its copies to the GPU may still be under way when a block is checked.
+        is_staged = transfer.kv_buffer_device != config.device_config.device_type
+        features["NIXL through a buffer in host memory"] = transfer.kv_connector == "NixlConnector" and is_staged
         if require_version() == "0.35":  # it tries a failed load again for ever, and may miss one that a step reads
             features["ExampleConnector before version 0.36"] = transfer.kv_connector == "ExampleConnector"
             features["recomputing a failed load before version 0.36"] = transfer.kv_load_failure_policy != "fail"
