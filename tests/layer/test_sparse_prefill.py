@@ -148,6 +148,16 @@ def test_a_block_that_the_tile_attends_is_always_read_and_the_light_ones_seldom(
     assert relative_error(out, dense(q[:, :, 4096:], k, v)) < 0.01
 
 
+def test_queries_that_each_attend_a_block_of_their_own_get_the_whole_budget(backend):
+    q, k, v = tokens(4224, heads=(1, 1), dim=64)
+    q[0, 0, 4096:] = 4 * k[0, 0, 70 : 70 + 27 * 128 : 27]
+    (layer := KVLayer(prefill=SparsePrefill(2048), backend="reference")).append(*cut((k, v), 0, 4096))
+    layer._backend = backend
+    older = drawing(layer, *cut((q, k, v), 4096, 4224), prompt=PromptChunk(256))[1][0, 0, 0, 1:56]
+    # The probes' own eight blocks are certain, and the other 24 of the budget are spread over all.
+    assert (older == 1).sum() == 8 and 26 <= (older > 0).sum() <= 32 and older[older > 0].min() > 0.4
+
+
 def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend):
     q, k, v = tokens(1408, heads=(1, 1), dim=64, dtype=BF16)
     q[..., 0], k[..., 0], k[0, 0, 300, 0] = 16, 0, 64

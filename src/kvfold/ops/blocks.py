@@ -4,6 +4,10 @@ A prompt's queries go in tiles, and its keys in blocks. A few queries of each ti
 block its share of the tile's attention. A block is then read with a chance in proportion to its share, and counts
 1 / chance times, as a token does in a sparse step (`ops.sketch`). Each query head draws for itself.
 
+Weight that one probe alone gives to a block shows that the tile's other queries have blocks of their own too, which no
+probe saw. As in the Good-Turing estimate, it measures that unseen weight. So all blocks' chances rise by a multiple of
+it, as far as the budget allows.
+
     blocks   | first | drawn ......................... | WINDOW, always read | the tile, causally |
 """
 
@@ -18,6 +22,8 @@ WINDOW = 512
 DENSE_TAIL = 256
 # No block's chance is lower, so none counts more than 128 times. Chances are then whole multiples of 2^-CHANCE_BITS.
 LEAST_CHANCE, CHANCE_BITS = 1 / 128, 10
+# A probe's weight on a block is lone as far as it passes LONE times the other probes' mean. It counts UNSEEN times.
+LONE, UNSEEN = 4.0, 4.0
 # A tile's queries overlap so many blocks at the most, wherever it begins.
 DIAGONAL = TILE // BLOCK + 1
 

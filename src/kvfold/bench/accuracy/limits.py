@@ -36,8 +36,8 @@ def measure_model(
     """Yield a row for the full cache, which has the profile's time, and one for each limit."""
     model, tokenizer = load(name, device)
     batches = [x.to(device) for x in make_documents(model, tokenizer, prompt, documents, kinds, seed=0)]
-    about = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights, "prompt": batches[0].prompts.shape[1]}
-    about["questions"] = sum(x.facts.shape[:2].numel() for x in batches)
+    about: Row = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights}
+    about |= {"prompt": batches[0].prompts.shape[1], "questions": sum(x.facts.shape[:2].numel() for x in batches)}
 
     answers, full_bytes = {}, {}
     for kind, batch in zip(kinds, batches, strict=True):

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...compat.torch import cpu_flash_attention
-from ..blocks import BLOCK, CHANCE_BITS, DIAGONAL, LEAST_CHANCE, TILE, WINDOW, Segment, Tiles
+from ..blocks import BLOCK, CHANCE_BITS, DIAGONAL, LEAST_CHANCE, LONE, TILE, UNSEEN, WINDOW, Segment, Tiles
 from ..gradients import tracked
 from ..sketch import LEVEL_BITS, Draw
 from ..state import Partial, Softmax
@@ -40,13 +40,13 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     # [sequences, heads, group, tiles, probes, blocks]
     weights = weights.unflatten(3, (tiles.number, -1, tiles.probes)).permute(0, 1, 4, 3, 5, 2)
     is_seen = blocks * BLOCK <= (tiles.spans[..., :1, None] + _probes(tiles))[:, :, None, :, :, None]
-    shares = torch.where(is_seen, weights, -torch.inf).softmax(5).mean(4)
-    chances = (shares * (budget / BLOCK)).nan_to_num(1).clamp(LEAST_CHANCE, 1)
+    parts = torch.where(is_seen, weights, -torch.inf).softmax(5) * (budget / BLOCK / tiles.probes)  # of the chances
 
     first, count, sparse = tiles.spans[:, :, None, None, None].unbind(5)
     starts = starts[:, None]
     is_dense = (starts + TILE).minimum(count) > sparse
     is_certain = is_dense | (blocks == 0) | (blocks >= (first + starts - WINDOW) // BLOCK)
+    chances = _chances(parts.masked_fill_(is_certain[..., None, :], 0), ~is_certain, budget / BLOCK)
     levels = level_of(torch.where(is_certain, 1, chances))
     # Systematic sampling: a block is read where the running sum of the chances passes a whole number.
     steps = (chance_of(levels) * 2**CHANCE_BITS).int() * ((blocks < (first + starts) // BLOCK) & (starts < count))
@@ -55,6 +55,15 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     steps = steps.flatten(1, 2)
     sums = steps.cumsum(3) + offsets[..., None]
     return list_picks(levels.flatten(1, 2), sums >> CHANCE_BITS > sums - steps >> CHANCE_BITS)
+
+
+def _chances(parts: Tensor, is_drawn: Tensor, wanted: float) -> Tensor:
+    """Sum the probes' `parts`, [..., probes, blocks], and spread the unseen weight evenly over the drawn blocks."""
+    seen = parts.sum(-2)
+    lone = (parts - (seen[..., None, :] - parts) * (LONE / (parts.shape[-2] - 1))).clamp(min=0).sum((-2, -1))
+    spare = (wanted - seen.clamp(max=1).sum(-1)).clamp(min=0)
+    unseen = (lone * UNSEEN).minimum(spare) / is_drawn.sum(-1).clamp(min=1)
+    return (seen + unseen[..., None]).nan_to_num(1).clamp(LEAST_CHANCE, 1)
 
 
 def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax, total: Partial) -> Partial:

@@ -15,6 +15,7 @@ from .common import FUSED, LOG2E, LOWEST, T, fast_log2, load_vectors, padded, st
 from .picks import CERTAIN, LEVEL_BITS, chance_of, level_of, uniform
 
 WINDOW, LEAST_CHANCE, CHANCE_BITS = map(tl.constexpr, (names.WINDOW, names.LEAST_CHANCE, names.CHANCE_BITS))
+LONE, UNSEEN = map(tl.constexpr, (names.LONE, names.UNSEEN))
 WHOLE = tl.constexpr(2**names.CHANCE_BITS)
 # The blocks that one program of `probe` takes, and that `choose` takes at once.
 PROBED, CHOSEN = tl.constexpr(64), tl.constexpr(256)
@@ -82,6 +83,13 @@ def _log_sum(logits: T, factor: T) -> T:
     return (top + fast_log2(tl.sum(tl.exp2(logits * factor - top[:, None]), 1))) * (1 / LOG2E)
 
 
+@triton.jit
+def _parts(weights: T, block: T, certain: T, rows: T, top: T, factor: T) -> T:
+    """Return each probe's part of each block's chance, [blocks, probes]. Blocks that are always read get none."""
+    x = tl.load(weights + block[:, None] * rows, ((block > 0) & (block < certain))[:, None], -float("inf"))
+    return tl.exp(x - top) * factor
+
+
 @triton.jit(do_not_specialize=["tiles", "room", "seed"])
 def choose_kernel(
     spans: T, weights: T, picks: T, drawn: T, tiles: T, room: T, wanted: T, seed: T,
@@ -107,13 +115,20 @@ def choose_kernel(
     end = tl.where(tile * TILE < count, position // BLOCK, 0)
     is_dense = tl.minimum(tile * TILE + TILE, count) > sparse
     certain = tl.where(is_dense, 0, tl.maximum(position - WINDOW, 0) // BLOCK)
+    lone, spare = 0.0, wanted
+    for start in tl.range(0, certain, CHOSEN, num_stages=1):
+        parts = _parts(weights, start + tl.arange(0, CHOSEN), certain, rows, top, factor)
+        seen = tl.sum(parts, 1)
+        lone += tl.sum(tl.maximum(parts - (seen[:, None] - parts) * (LONE / (PROBES - 1)), 0.0))
+        spare -= tl.sum(tl.minimum(seen, 1.0))
+    unseen = tl.minimum(lone * UNSEEN, tl.maximum(spare, 0.0)) / tl.maximum(certain - 1, 1)
+
     stream = seed * (HEADS * GROUP) + head % HEADS * GROUP + member
     done = (uniform(position, stream) * WHOLE).to(tl.int32)
     picks += listed.to(tl.int64) * room
     for start in tl.range(0, end, CHOSEN, num_stages=1):
         block = start + tl.arange(0, CHOSEN)
-        x = tl.load(weights + block[:, None] * rows, (block < certain)[:, None], -float("inf"))
-        chance = tl.sum(tl.exp(x - top) * factor, 1)
+        chance = tl.sum(_parts(weights, block, certain, rows, top, factor), 1) + unseen
         level = level_of(tl.where(chance < LEAST_CHANCE, LEAST_CHANCE, chance))
         level = tl.where((block == 0) | (block >= certain), CERTAIN, level)
         steps = tl.where(block < end, (chance_of(level) * WHOLE).to(tl.int32), 0)
