@@ -79,9 +79,15 @@ def in_turns(given: argparse.Namespace, started: list[Process], suite: Any, mode
         yield from process.rows()
     if given.pause:
         input("The engines are ready. Press Enter to time them.\n")
-    for process in started:
-        process.go_on()
-        yield from process.rows()
+    for first in range(0, len(started), given.together):
+        group = started[first : first + given.together]
+        for process in group:
+            process.go_on()
+        for process in group:
+            yield from process.rows()
+        for process in group:
+            process.go_on()
+            yield from process.rows()
 
 
 def speed(given: argparse.Namespace, started: list[Process]) -> Iterator[Row]:
@@ -148,6 +154,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("suite", choices=CACHES)
     parser.add_argument("--caches", nargs="+", help="some of the suite's engines, in the order of their turns")
     parser.add_argument("--only", nargs="+", help="some of the measures in the suite's PLANS")
+    parser.add_argument("--together", type=int, default=1, help="how many engines may hold their memory at once")
     parser.add_argument("--pause", action="store_true", help="wait for Enter once the engines are ready to be timed")
     parser.add_argument("--peer-backend", help="the other caches' --attention-backend; vLLM's choice by default")
     parser.add_argument("--model", help="the trained model of `long` or `quality`")

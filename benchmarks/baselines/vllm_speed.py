@@ -72,7 +72,7 @@ def measure(job: Job, shapes: Shapes, model: Model, only: Collection[str] | None
             yield from getattr(bench, name)()
 
     spare = 1024  # tokens of a request, for its answer and its last block
-    tokens = shapes.batch * (shapes.long + spare)
+    tokens = (2 if job.feature == "offload" else shapes.batch) * (shapes.long + spare)
     if "longest_step" in plan:
         tokens = max(tokens, shapes.longest_batch * (shapes.longest + spare))
     # These are `vllm serve`'s chunks on such a GPU, and `kvfold serve`'s for a sparse prefill.
@@ -83,8 +83,9 @@ def measure(job: Job, shapes: Shapes, model: Model, only: Collection[str] | None
     if job.feature == "offload":  # in GiB, with room for the prompt twice
         options["kv_offloading_size"] = shapes.long * (2**17 if job.cache == FULL else 2**16) * 2 / 2**30
     slots = shapes.batch if job.feature in ("drafts", "offload") else shapes.slots
+    longest = min(shapes.longest, tokens - 2 * spare) + spare
     yield from in_turn(
-        job, model, work, tokens=tokens, max_model_len=shapes.longest + spare, max_num_seqs=slots, max_logprobs=-1,
+        job, model, work, tokens=tokens, max_model_len=longest, max_num_seqs=slots, max_logprobs=-1,
         **options,
     )  # fmt: skip
 
@@ -97,12 +98,10 @@ class Bench:
 
     def outputs(self) -> Measures:
         """Yield the log-probabilities of a prefill and a step, for the same tokens in every engine."""
-        for name in ("short", "long"):
-            prompts = self._texts(1, getattr(self.shapes, name))
-            (result,) = generate(self.llm, prompts, 2, allowed_token_ids=[1], logprobs=-1, flat_logprobs=True)
-            yield f"{name}_logprobs", logprobs_of(result).numpy()
+        yield "short_logprobs", self._logprobs(self.shapes.short)
 
     def prefill(self) -> Measures:
+        yield "long_logprobs", self._logprobs(self.shapes.long)  # which also warms up
         yield "prefill_s", min(seconds(self.llm, self._texts(1, self.shapes.long), 1) for _ in range(2))
 
     def longest_prefill(self) -> Measures:
@@ -149,6 +148,10 @@ class Bench:
         spent = seconds(self.llm, self._texts(shapes.requests, shapes.prompt), shapes.answer)
         yield "output_tokens_per_s", shapes.requests * shapes.answer / spent
         yield "throughput_preemptions", preemptions(self.llm)
+
+    def _logprobs(self, tokens: int) -> Any:
+        options = {"allowed_token_ids": [1], "logprobs": -1, "flat_logprobs": True}
+        return logprobs_of(generate(self.llm, self._texts(1, tokens), 2, **options)[0]).numpy()
 
     def _texts(self, count: int, tokens: int) -> list[list[int]]:
         size, generator = self.config.model_config.get_vocab_size(), torch.Generator().manual_seed(count + tokens)

@@ -73,6 +73,7 @@ def in_turn(
     with patch.object(UniProcExecutor, "determine_available_memory", compile_and_wait):
         llm = engine(size, {})
     yield "back_end", back_end(job, llm)
+    job.await_turn()  # others may have taken their memory with this one
     yield from work(llm, False)
 
 

@@ -129,8 +129,9 @@ def test_long_requests_draw_also_after_a_hit_and_a_preemption(start, tmp_path, r
 @needs_gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_a_cuda_graph_draws_as_an_eager_step_does(start, tmp_path, replays, name):
-    make, prompts = MODELS[name][0], [text(20), text(SHORTEST - 3), text(700)]
+    make, prompts = MODELS[name][0], [text(20), text(SHORTEST - 3), text(1000)]
     options = sparse(make(), tmp_path) | {"enable_prefix_caching": True}
+    options["additional_config"]["kvfold_sparse_prefill"] = 256
     wanted = start(make(), enforce_eager=True, **options).answer(*prompts, new=8)
     engine = start(make(), **options)
     found = engine.answer(*prompts, new=8)
