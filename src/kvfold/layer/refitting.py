@@ -43,16 +43,20 @@ def inspect_write(store: Store, chunk: Chunk, tokens_after: int, is_recording: b
         return None
     (storage, sequences), q, k = store.view(), chunk.q, chunk.k
     assert storage.quant_stats is not None and q is not None and k is not None
-    kv, lengths = storage.spec, lengths_of(sequences)
-    counts = torch.full_like(lengths, chunk.tokens) if (own := counts_of(chunk)) is None else own
-    picks = _spread(counts[:, :1])[..., None]
-    k, q = k.take_along_dim(picks, 2).float(), q.take_along_dim(picks, 2).float()
+    kv = storage.spec
+    if (counts := counts_of(chunk)) is None:
+        picks = _spread_below(chunk.tokens, k.device)
+        k, q = (x.index_select(2, picks).float() for x in (k, q))
+    else:
+        k, q = (x.take_along_dim(_spread(counts[:, :1])[..., None], 2).float() for x in (k, q))
     if tokens_after >= HORIZON and store.rotary is not None:  # as in `forecast`, they stand for the rest of the prompt
-        k = store.rotary.apply(k, _spread(torch.full_like(picks[0, 0, 0], tokens_after)))
+        k = store.rotary.apply(k, _spread_below(tokens_after, k.device))
     query_power = q.square_().unflatten(1, (kv.heads, -1)).sum((2, 3))
     keys, queries = _powers(k, query_power, storage.quant_stats[..., : kv.k.dim])
     error = keys.sum(2) * queries.sum(2)
-    is_checked = (quantized_end(kv, sequences) > kv.sinks) & (counts > MAX_DECODE_TOKENS)
+    is_checked = quantized_end(kv, sequences) > kv.sinks
+    if counts is not None:
+        is_checked = is_checked & (counts > MAX_DECODE_TOKENS)
     is_suspect = is_checked[..., 0] & (error > SUSPECT * (keys * queries).sqrt().sum(2).square())
     any_suspect = is_suspect.any().to("cpu", non_blocking=k.is_cuda)
     copied = torch.cuda.current_stream(k.device).record_event() if k.is_cuda else None
@@ -108,6 +112,11 @@ def refit(store: Store, backend: ops.Backend, inspection: Inspection) -> None:
 def _spread(counts: Tensor) -> Tensor:
     """Return `SAMPLED` indices, evenly below each of the [batch, heads, 1] counts."""
     return torch.arange(SAMPLED, device=counts.device) * counts // SAMPLED
+
+
+def _spread_below(count: int, device: torch.device) -> Tensor:
+    """The same for a count that the host knows, in fewer launches."""
+    return torch.arange(0, SAMPLED * count, count, device=device) // SAMPLED
 
 
 def _powers(k: Tensor, query_power: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ DENSE_TAIL = 256
 # No block's chance is lower, so none counts more than 128 times. Chances are then whole multiples of 2^-CHANCE_BITS.
 LEAST_CHANCE, CHANCE_BITS = 1 / 128, 10
 # A probe's weight on a block is lone as far as it passes LONE times the other probes' mean. It counts UNSEEN times.
-LONE, UNSEEN = 4.0, 4.0
+LONE, UNSEEN = 8.0, 4.0
 # A tile's queries overlap so many blocks at the most, wherever it begins.
 DIAGONAL = TILE // BLOCK + 1
 

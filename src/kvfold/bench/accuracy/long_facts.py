@@ -32,8 +32,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
     else:
         yield from measure_model(SMOLLM3, device, 61440)
         yield from measure_model(GRANITE, device, 28672, ["int4", "int4+sparse+offload", "int4+prefill"])
-        budgets = ["exact+prefill:8192", "exact+prefill:10240"]  # the second is that of `prefill_cpu`
-        yield from measure_model(GRANITE, device, 16384, budgets, kinds=["prose", "code"])
+        budget = ["exact+prefill:6144"]  # that of `prefill_cpu`
+        yield from measure_model(GRANITE, device, 16384, budget, kinds=["prose", "code"])
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from ...layer import SparsePrefill
 from ..common.timing import Row
 from .prefill import STOCK, Way, measure_trained
 
-MODEL, TOKENS, BUDGET = "ibm-granite/granite-4.0-350m", 16384, 10240
+MODEL, TOKENS, BUDGET = "ibm-granite/granite-4.0-350m", 16384, 6144
 
 
 def measure(device: torch.device, small: bool, name: str = MODEL) -> Iterator[Row]:
