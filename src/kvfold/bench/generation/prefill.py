@@ -1,6 +1,7 @@
 """The first token of a long prompt, with and without sparse prefill.
 
-Every call is `model.generate`, under `enable` or with the stock cache, whose prompt is forced onto cuDNN.
+Every call is `model.generate`, under `enable` or with the stock cache, whose prompt is forced onto cuDNN, or onto
+vLLM's FlashAttention-3.
 Llama-3.1-8B's shape has random weights, whose flat attention is the slowest case.
 `attention_s` is the prompt's share of attention; kvfold's includes choosing, decoding and storing keys.
 `keys_read` is a share of dense attention's. `error` is that of the first token's logits, from the first row's.
@@ -10,6 +11,7 @@ import contextlib
 import copy
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -41,6 +43,7 @@ class Way(NamedTuple):
 
 
 STOCK, INT4 = Way("DynamicCache", None), Way("int4", {})
+FLASH = Way("DynamicCache, FlashAttention-3", None)  # it needs vLLM, a Hopper GPU and a prompt in one pass
 SPARSE = Way("int4 + SparsePrefill()", {"prefill": SparsePrefill()})
 BOTH = Way("int4 + SparsePrefill() + Sparse()", {"prefill": SparsePrefill(), "sparse": Sparse()})
 
@@ -81,14 +84,15 @@ def compare(model: Any, ids: Tensor, ways: Sequence[Way], answer: int, repeats: 
     """Time each way's first token `repeats` times. The last call goes on to answer."""
     wanted, device, tokens = None, ids.device, ids.shape[1]
     for way in ways:
+        new = 0 if way == FLASH else answer  # its steps would be those of STOCK
         with _switched(shallow := _one_layer(model), way):
-            _request(shallow, ids, way, min(answer, 4))
+            _request(shallow, ids, way, min(new, 4))
         del shallow
         with _switched(model, way) as switch:
             if ids.is_cuda:
                 torch.cuda.reset_peak_memory_stats(device)
-            runs = [_request(model, ids, way, answer * (turn == repeats - 1)) for turn in range(repeats)]
-            back_end = "sdpa" if switch is None else switch.last.backend
+            runs = [_request(model, ids, way, new * (turn == repeats - 1)) for turn in range(repeats)]
+            back_end = ("vllm_flash_attn" if way == FLASH else "sdpa") if switch is None else switch.last.backend
             if switch is not None:
                 switch.clear()
         last, config = runs[-1], model.config
@@ -102,8 +106,8 @@ def compare(model: Any, ids: Tensor, ways: Sequence[Way], answer: int, repeats: 
             "first_token_s": statistics.median(run.first_token for run in runs),
             "attention_s": statistics.median(run.attention for run in runs),
             "keys_read": last.blocks * BLOCK * TILE / dense or 1.0,
-            "answer": answer,
-            "answer_s": last.answer if answer else None,
+            "answer": new,
+            "answer_s": last.answer if new else None,
             "peak_GiB": torch.cuda.max_memory_allocated(device) / 2**30 if ids.is_cuda else None,
             "error": require_close(way.name, last.logits, wanted, TOLERANCE),
         }
@@ -121,6 +125,16 @@ def _one_layer(model: Any) -> Any:
 
 def _switched(model: Any, way: Way) -> Any:
     return contextlib.nullcontext() if way.options is None else enable(model, "int4", **way.options)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, *, scale: float, **_: object) -> Tensor:
+    """Attend one whole prompt causally, in place of SDPA."""
+    tokens, (q, k, v) = q.shape[2], (x[0].transpose(0, 1) for x in (q, k, v))
+    starts = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=q.device)
+    out: Tensor = import_module("vllm.vllm_flash_attn").flash_attn_varlen_func(
+        q, k, v, tokens, starts, tokens, starts, causal=True, softmax_scale=scale, fa_version=3
+    )
+    return out.transpose(0, 1)[None]
 
 
 class Request(NamedTuple):
@@ -159,9 +173,10 @@ def _request(model: Any, ids: Tensor, way: Way, answer: int) -> Request:
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew at each step
         return scores
 
-    owner, name = (functional, "scaled_dot_product_attention") if way == STOCK else (ModelLayer, "attend_eagerly")
+    is_stock = way.options is None
+    owner, name = (functional, "scaled_dot_product_attention") if is_stock else (ModelLayer, "attend_eagerly")
     with sdpa_kernel(_CUDNN_FIRST, set_priority=True), contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        patches.enter_context(mock.patch.object(owner, name, timed(_flash if way == FLASH else getattr(owner, name))))
         patches.enter_context(mock.patch.object(backend, "draw_blocks", counted))
         now(device)
         start = mark(device)
