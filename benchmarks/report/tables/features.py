@@ -39,6 +39,15 @@ def mla(mla: Rows) -> str:
     return table(head, map(line, mla))
 
 
+def indexer(indexer: Rows) -> str:
+    def line(row: Row) -> list[str]:
+        step = number(row["step_ms"]), times(row["speedup"])
+        size = number(row["cache_MB"]), times(row["smaller"])
+        return [in_k(row["shape"]), row["cache"], row["back_end"], *step, *size, f"{row['error']:.3f}"]
+
+    return table(["Tokens", "Cache", "Runs on", "Step, ms", "Faster", "MB", "Smaller", "Error"], map(line, indexer))
+
+
 def video(video: Rows) -> str:
     def line(label: str, rows: Rows, ours: str, peer: str) -> list[str]:
         peers = " to ".join(dict.fromkeys(number(end(row[peer] or 0 for row in rows)) for end in (min, max)))
