@@ -147,7 +147,8 @@ def test_other_hybrids_give_their_own_logits_with_or_without_a_graph(family):
     model, inputs = tiny(family, **BOTH.get(family, POOLED)), prompt(20, 13)
     wanted, cache = run(model.generate, inputs), kvfold.for_model(model, "exact")
     assert_same_run(run(functools.partial(kvfold.generate, model), inputs, cache), wanted, 1e-3)
-    print(family, cache.replays, cache.backend)
+    if family != "qwen4_exp_text":  # whose indexer waits for the GPU in older versions
+        assert cache.replays == (0 if family == "inkling_text" else 10)
 
 
 def test_a_preallocated_cache_keeps_its_graph_and_its_kernels():

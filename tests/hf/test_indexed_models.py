@@ -137,8 +137,8 @@ def test_a_prompt_makes_no_tensor_in_the_square_of_its_length(monkeypatch, famil
     model = indexed(**narrow) if family == "deepseek_v32" else tiny(family, **pooled)
     cache = kvfold.for_model(model, "exact", backend="reference")
     with Largest() as largest:
-        model(prompt(500)["input_ids"], past_key_values=cache)
-    assert largest.size < 500**2 / 2
+        model(prompt(700)["input_ids"], past_key_values=cache)
+    assert largest.size < 700**2 / 2
 
 
 def test_a_hooked_up_projection_is_delegated():

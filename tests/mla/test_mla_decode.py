@@ -110,6 +110,17 @@ def test_each_plan_agrees_with_the_twin_at_any_magnitude(plan, dtype, size):
         assert_attends(*((out / size, lse) for out, lse in results))
 
 
+@pytest.mark.parametrize("plan", ["wide"], indirect=True)
+@pytest.mark.parametrize(("case", "width"), [("heavier", 512), ("overflowing", 576), ("none before", 576)])
+def test_a_later_tile_may_outweigh_the_first(plan, monkeypatch, case, width):
+    monkeypatch.setattr("kvfold.mla.triton.attention.processors", lambda device: 1)  # so one program takes both
+    x, q, slots = randn(2, 64, 1, width), randn(1, 1, 2, width), list(range(70))
+    x[1, 3, 0] = q[0, 0, 0] * (8 if case == "overflowing" else 0.25)
+    records, slots = mla.quantize(x, True), [-1] * 64 + slots[64:] if case == "none before" else slots
+    wanted = attend(q, mla.dequantize(records), [[[slot for slot in slots if slot >= 0]]], width**-0.5)
+    assert_attends(mla.decode_sparse(q, records, ints([[slots]]), backend="triton"), wanted)
+
+
 def test_plain_scales_differ_from_their_read_back_by_a_rounding_at_most(plan):
     q, records = randn(1, 1, 2, 576), mla.quantize(randn(1, 64, 1, 576))
     out, lse = mla.decode(q, records, ints([[0]]), ints([20]), backend="triton")

@@ -20,7 +20,7 @@ from ..model import indexers, inputs
 from . import fallback
 from .indexer_latent import LatentStep
 from .indexer_pooled import PooledStep
-from .indexer_step import Step, block_size
+from .indexer_step import Step
 
 # Older versions of transformers call `expand_kv` before they touch the cache, so only the hook can tell whose it is.
 _thread = threading.local()
@@ -110,7 +110,7 @@ def _before_indexer(module: Any, args: Any, options: dict[str, Any]) -> tuple[An
     if (step := _step_in(args, options)) is None:
         return None
     arguments = dict(zip(indexers.parameters_of(type(module).forward), args, strict=False)) | options
-    size = block_size(len(step.counts) * (step.history + step.tokens) * indexers.heads_of(module))
+    size = step.block_size(len(step.counts) * (step.history + step.tokens) * indexers.heads_of(module))
     *firsts, last = range(0, step.tokens, size)
     for first in firsts:
         step.end_block(module.forward(**step.begin_block(arguments, first, first + size)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import CacheError
 from ...mla.layer import attend_picks, read_field
 from . import fallback, mla
-from .indexer_step import Step, block_size, put_at
+from .indexer_step import Step, put_at
 
 
 class LatentStep(Step):
@@ -47,7 +47,7 @@ class LatentStep(Step):
         self.layer.append(self.k, self._values(), self.padding)
         layer, weight, rope_dim, outs = self.layer.layer, mla.up_projection(module, self.k), self.v.shape[3], []
         gathered = 0 if layer.backend == "triton" else positions.shape[2]  # the kernel reads picked tokens in place
-        size = block_size(len(q) * (gathered + q.shape[1]) * (self.k.shape[3] + rope_dim))
+        size = self.block_size(len(q) * (gathered + q.shape[1]) * (self.k.shape[3] + rope_dim))
         for queries, own in zip(q.split(size, 2), positions.split(size, 1), strict=True):
             absorbed, scale, projection = mla.absorb(weight, queries, rope_dim, options["scaling"])
             out = attend_picks(layer, absorbed.to(q.dtype).transpose(1, 2), own, scale, options.get("s_aux"))

@@ -17,7 +17,7 @@ from ...errors import CacheError
 from ...layer import read_at
 from ...mla.layer import read_field
 from ..cache.cache_layer import ModelLayer
-from .indexer_step import Step, block_size, put_at, take_at
+from .indexer_step import Step, put_at, take_at
 
 
 class PooledStep(Step):
@@ -90,7 +90,7 @@ class PooledStep(Step):
         self.layer.append(self.k, self.v, self.padding, q)
         self._store_keys()
         (batch, heads, _, dim), outs = self.k.shape, []
-        size = block_size(batch * heads * positions.shape[2] * (dim + self.v.shape[3]))
+        size = self.block_size(batch * heads * positions.shape[2] * (dim + self.v.shape[3]))
         for queries, own in zip(q.split(size, 2), positions.split(size, 1), strict=True):
             # Each token's picks are a batch of their own, which a KV head's queries share.
             picked = read_at(self.layer.layer, own.flatten(1).long())

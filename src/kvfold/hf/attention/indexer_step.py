@@ -16,10 +16,8 @@ from ..cache.step_state import reach_of
 
 # A pass's queries go in blocks, whose fp32 scores, or picked tokens, take about this much.
 BLOCK_BYTES = 2**27
-
-
-def block_size(numbers_per_query: int) -> int:
-    return max(BLOCK_BYTES // (4 * numbers_per_query), 1)
+# Or, in a long pass, so many times its hidden states. Launches set the pace of small blocks.
+BLOCK_SHARE = 4
 
 
 class Step(ABC):
@@ -52,6 +50,7 @@ class Step(ABC):
                 self.padding = torch.cat([state.real(batch, device), valid], 1)  # the cache takes this on trust
         if self.history:
             self.counts = self.counts + store.view()[1].lengths[:, :1]
+        self.block_bytes = max(BLOCK_BYTES, BLOCK_SHARE * hidden_states.nbytes)
         self.index_keys: Tensor | None = None  # [batch, history + tokens + spare, width]
         self.first = self.last = 0  # the block of queries under way
         self.picks: list[Tensor] = []  # of the blocks before it
@@ -60,6 +59,9 @@ class Step(ABC):
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Self, Self]:
         self.k, self.v = k.to(v.dtype) if torch.is_autocast_enabled(k.device.type) else k, v
         return self, self
+
+    def block_size(self, numbers_per_query: int) -> int:
+        return max(self.block_bytes // (4 * numbers_per_query), 1)
 
     def begin_block(self, arguments: dict[str, Any], first: int, last: int) -> dict[str, Any]:
         """Return the indexer's arguments for the pass's queries from `first` to `last`."""

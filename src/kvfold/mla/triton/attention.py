@@ -16,6 +16,7 @@ from .decoded import attend_decoded
 from .merge import final_lse, merge
 from .pool import describe
 from .stretch import Mode, Stretch
+from .wide import attend_wide
 
 
 def attend(
@@ -80,6 +81,8 @@ def attention_kernel(
     out += part[:, None] * (SHAPE.latent + SHAPE.rope * SHAPE.planar)
     if PLAN.coded:
         row_max, row_sum = attend_coded(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
+    elif PLAN.wide:
+        row_max, row_sum = attend_wide(q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN)
     else:
         row_max, row_sum = attend_decoded(
             q, out, exists[:, None], pool, table, stretch, scale * LOG2E, SHAPE, MODE, PLAN

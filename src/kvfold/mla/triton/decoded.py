@@ -9,7 +9,7 @@ import triton.language as tl
 from ...ops.triton.common import LOWEST, T, padded, product
 from ...ops.triton.online import weigh
 from .numbers import rounded
-from .pool import decode, load_latent, load_rope, prefetch, within
+from .pool import decode, load_latent, load_rope, within
 from .stretch import look_up, masked, slots_of
 
 
@@ -23,21 +23,14 @@ def attend_decoded(
     BLOCK: tl.constexpr = PLAN.block
     ROWS: tl.constexpr = PLAN.rows
     dtype: tl.constexpr = q.dtype.element_ty
-    channels, rotary = tl.arange(0, padded(SHAPE.tile))[None, :], tl.arange(0, padded(SHAPE.rope))[None, :]
-    queries: T = ()
-    for tile in tl.static_range(TILES):
-        queries = queries + (tl.load(q + tile * SHAPE.tile + channels, within(exists, tile, channels, SHAPE), 0.0),)
-    queries = queries + (tl.load(q + SHAPE.latent + rotary, exists & (rotary < SHAPE.rope), 0.0),)
-    sums: T = ()
-    for tile in tl.static_range(len(queries) if SHAPE.planar else TILES):
-        sums = sums + (tl.zeros(queries[tile].shape, tl.float32),)
+    rotary = tl.arange(0, padded(SHAPE.rope))[None, :]
+    queries = load_queries(q, exists, SHAPE)
+    sums = zero_sums(queries, SHAPE)
     row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     # Eight codes a thread become 16 bytes of shared memory, which are written without bank conflicts.
     narrow = tl.max_contiguous(tl.arange(0, padded(SHAPE.tile)), 8)[None, :]
     entries = look_up(table, stretch, stretch.start, MODE, BLOCK)
-    if PLAN.prefetch:
-        later = look_up(table, stretch, stretch.start + BLOCK, MODE, BLOCK)
     for key in range(stretch.start, stretch.stop, BLOCK):
         slots, live = slots_of(entries, stretch, key, MODE, BLOCK)
         loaded: T = ()
@@ -48,10 +41,6 @@ def attend_decoded(
         keys: T = ()
         for tile in tl.static_range(len(loaded)):
             keys = keys + (rounded(decode(loaded[tile]), dtype),)
-        if PLAN.prefetch:
-            coming, is_coming = slots_of(later, stretch, key + BLOCK, MODE, BLOCK)
-            prefetch(pool, coming, is_coming, SHAPE)
-            later = look_up(table, stretch, key + 2 * BLOCK, MODE, BLOCK)
 
         logits = tl.zeros((ROWS, BLOCK), tl.float32)
         for tile in tl.static_range(len(keys)):
@@ -69,7 +58,33 @@ def attend_decoded(
         for tile in tl.static_range(len(sums)):
             updated = updated + (product(weights, keys[tile], sums[tile] * decay[:, None]),)
         sums = updated
+    store_sums(out, exists, sums, row_sum, SHAPE)
+    return row_max, row_sum
 
+
+@triton.jit
+def load_queries(q: T, exists: T, SHAPE: tl.constexpr) -> T:
+    TILES: tl.constexpr = SHAPE.tiles
+    channels, rotary = tl.arange(0, padded(SHAPE.tile))[None, :], tl.arange(0, padded(SHAPE.rope))[None, :]
+    queries: T = ()
+    for tile in tl.static_range(TILES):
+        queries = queries + (tl.load(q + tile * SHAPE.tile + channels, within(exists, tile, channels, SHAPE), 0.0),)
+    return queries + (tl.load(q + SHAPE.latent + rotary, exists & (rotary < SHAPE.rope), 0.0),)
+
+
+@triton.jit
+def zero_sums(queries: T, SHAPE: tl.constexpr) -> T:
+    TILES: tl.constexpr = SHAPE.tiles
+    sums: T = ()
+    for tile in tl.static_range(len(queries) if SHAPE.planar else TILES):
+        sums = sums + (tl.zeros(queries[tile].shape, tl.float32),)
+    return sums
+
+
+@triton.jit
+def store_sums(out: T, exists: T, sums: T, row_sum: T, SHAPE: tl.constexpr) -> None:
+    TILES: tl.constexpr = SHAPE.tiles
+    channels, rotary = tl.arange(0, padded(SHAPE.tile))[None, :], tl.arange(0, padded(SHAPE.rope))[None, :]
     inverse = tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None]
     for tile in tl.static_range(len(sums)):
         x = rounded(sums[tile] * inverse, out.dtype.element_ty)
@@ -77,4 +92,3 @@ def attend_decoded(
             tl.store(out + tile * SHAPE.tile + channels, x, within(exists, tile, channels, SHAPE))
         else:
             tl.store(out + SHAPE.latent + rotary, x, exists & (rotary < SHAPE.rope))
-    return row_max, row_sum

@@ -17,12 +17,13 @@ class Plan(NamedTuple):
     stages: int
     resident: int  # programs that fill a processor
     coded: bool = False  # `attend_coded`, not `attend_decoded`
-    prefetch: bool = False  # into L2, for records: shared memory has no room for a second tile
+    wide: bool = False  # `attend_wide`
+    fixed_max: bool = True
 
 
 # Hopper's plans for records, with few queries and with many.
 CODED = Plan(16, 64, 4, 3, 2, coded=True)
-WIDE = Plan(64, 64, 8, 1, 1, prefetch=True)
+WIDE = Plan(64, 64, 8, 1, 1, wide=True)
 
 
 def plan_copy() -> tuple[int, int]:
@@ -38,7 +39,9 @@ def plan_attention(record: Record, is_packed: bool, queries: int, dtype: torch.d
     if not is_hopper(device):
         return Plan(16, 32, 4, 2, 2)
     if queries > 32:  # warpgroup products need 64 rows
-        return WIDE if is_packed else Plan(64, 64, 8, 2, 1)
+        if is_packed and record.rope == 64 and record.tile in (64, 128) and record.latent % record.tile == 0:
+            return WIDE
+        return Plan(64, 64, 8, 1 if is_packed else 2, 1)
     if is_packed and not record.planar and record.tile == 128 and record.latent % 128 == 0:
         return CODED
     return Plan(16, 32, 4, 3, 2)
