@@ -14,12 +14,7 @@ from .vllm_engine import FP8, FULL, OURS, SPARSE, Job, Measures, greedy, preempt
 from .vllm_turns import SPARSE_CHUNK, Model, in_turn
 
 # The functions of this file that each engine runs.
-PLANS = {
-    FULL: ("request", "answers", "throughput"),
-    SPARSE: ("request", "answers", "throughput"),
-    FP8: ("request", "answers", "throughput"),
-    OURS: ("request", "answers", "throughput"),
-}
+PLANS = dict.fromkeys((SPARSE, FP8, FULL, OURS), ("request", "answers", "throughput"))
 
 
 class Shapes(NamedTuple):
@@ -80,11 +75,13 @@ def request(llm: Any, texts: Texts, shapes: Shapes) -> Measures:
 
 
 def answers(llm: Any, texts: Texts, shapes: Shapes) -> Measures:
-    """Feed all documents their continuations and questions as decode steps: first anew, and then after a hit."""
+    """Feed all documents their continuations and questions as decode steps: anew, and in kvfold after a hit too."""
     prompts = [x for batch in texts.facts for x in batch.prompts.tolist()]
     forced = [x for batch in texts.facts for x in torch.cat([batch.continuations[:, :-1], batch.questions], 1).tolist()]
     llm.reset_prefix_cache()
-    for case in ("answers", "answers_after_hit"):
+    yield "questions", sum(len(batch.kinds) * batch.facts.shape[1] for batch in texts.facts)
+    is_ours = llm.llm_engine.vllm_config.cache_config.cache_dtype == OURS
+    for case in ("answers", "answers_after_hit")[: 1 + is_ours]:
         results = run(llm, prompts, [greedy(len(x), trace_decode_token_ids=x, logprobs=1) for x in forced])
         if case == "answers_after_hit":
             require_hits(results)
@@ -95,7 +92,6 @@ def answers(llm: Any, texts: Texts, shapes: Shapes) -> Measures:
         }
         yield case, sum(int(x.sum()) for x in recalled.values())
         yield f"{case}_by_kind", {kind: int(x.sum()) for kind, x in recalled.items()}
-    yield "questions", sum(x.numel() for x in recalled.values())
 
 
 def throughput(llm: Any, texts: Texts, shapes: Shapes) -> Measures:
