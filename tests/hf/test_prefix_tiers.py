@@ -309,7 +309,7 @@ def test_no_byte_of_a_pages_header_can_change_its_tokens(tmp_path):
     for place in range(len(data) - page.nbytes):
         own.file(name).write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         try:
-            own.read_page(name, found := np.zeros((3, 20), np.uint8))
+            own.read_page(name, (found := np.zeros((3, 20), np.uint8)).data)
         except CacheError:
             refused += 1
         else:
@@ -322,7 +322,7 @@ def test_pages_that_a_download_did_not_fill_serve_no_call(tmp_path, monkeypatch)
         def to_host(self, page):
             return torch.zeros_like(page, device="cpu")
 
-        def wait(self):
+        def wait(self, **_):
             return False
 
     ask = Asker(tiny(), prefix_cache=on_disk(tmp_path, host="9MB"))

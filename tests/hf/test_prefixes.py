@@ -327,7 +327,7 @@ def test_under_an_unknown_hook_the_store_is_neither_read_nor_filled():
     ask(ids, 19)
 
 
-@pytest.mark.parametrize("where", ["gather", "scatter", "step"])
+@pytest.mark.parametrize("where", ["gather", "_scatter", "step"])
 def test_an_interrupted_call_harms_no_later_one(where, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -1,7 +1,7 @@
 """Hash everything in a saved file, as `docs/file-format.md` defines."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,8 +17,15 @@ def of(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], threads: int 
     """Return the checksum of metadata and contiguous CPU tensors, hashed on `threads`, by default all of torch's."""
     ordered = sorted(tensors.items())
     table = [[name, str(x.dtype).removeprefix("torch."), list(x.shape)] for name, x in ordered]
+    flat = [x.as_strided([x.numel()], [1]).view(torch.uint8).numpy().data for _, x in ordered if x.numel()]
+    return of_bytes(metadata, table, flat, threads)
+
+
+def of_bytes(
+    metadata: Mapping[str, str], table: Sequence[Any], flat: Sequence[memoryview], threads: int | None = None
+) -> str:
+    """Do as `of` does, given each tensor's [name, dtype, shape] and its bytes, in the order of the names."""
     total = xxhash.xxh3_128(json.dumps([sorted(metadata.items()), table]).encode())
-    flat = [x.as_strided([x.numel()], [1]).view(torch.uint8).numpy() for _, x in ordered if x.numel()]
     pieces = [data[start : start + PIECE] for data in flat for start in range(0, len(data), PIECE)]
     if threads == 1 or sum(map(len, flat)) <= LEAST_FOR_THREADS:
         total.update(b"".join(map(_digest, pieces)))
@@ -29,5 +36,5 @@ def of(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], threads: int 
     return total.hexdigest()
 
 
-def _digest(piece: Any) -> bytes:
+def _digest(piece: memoryview) -> bytes:
     return xxhash.xxh3_128(piece).digest()  # unlike the one-call function, it releases the GIL in every version

@@ -1,7 +1,7 @@
 """A stored prefix's first token from each tier, and what storing it costs, at Llama-3.1-8B's shape in int4.
 
 The prefix is computed once, and seeds each store. The folder is a temporary one, so `TMPDIR` chooses the disk. Each
-figure for the disk comes from a process of its own, which has loaded its kernels and has used no folder.
+figure for the disk comes from a process of its own, whose kernels a short prompt in another folder has loaded.
 """
 
 import json
@@ -145,10 +145,13 @@ def warm_up(model: Any, tokens: int) -> None:
     """Load the kernels of a hit and of a long history, and then give back the memory that they took."""
     ids = random_ids(model, tokens)
     greedy(model, ids, 1, fill(model, for_model(model, "int4"), 1, tokens - REST))
-    with enable(model, "int4", prefix_cache=LIMIT) as switch:
-        for length in (SMALL_TOKENS - REST, SMALL_TOKENS):
+    with tempfile.TemporaryDirectory() as folder:
+        switch = enable(model, "int4", prefix_cache=PrefixCache(disk=LIMIT, path=folder))
+        for length in (2 * TURN, 2 * TURN + REST):
             greedy(model, ids[:, :length], 1)
+            switch.flush()
         switch.clear()
+        disable(model)
     torch.cuda.empty_cache()
 
 

@@ -41,43 +41,45 @@ def gather(layers: Sequence[KVLayer], row: int, start: int, stop: int) -> Iterat
         yield from torch.ops.aten.split_copy(torch.cat([x.view(last - first, -1) for x in fields], 1), PAGE)
 
 
-def scatter(layers: Sequence[KVLayer], pages: Sequence[Tensor | transfer.Reader], length: int, stop: int) -> bool:
-    """Fill the first `stop` slots of contiguous layers that have one sequence, from the pages of `length` tokens.
+class Scatter:
+    """Copies the first `stop` tokens of some pages, which have `shape` together, into layers.
 
-    Return False if a page is missing.
+    The first pages begin to go to the `device` at once, so the caller can make room in the layers meanwhile.
     """
-    chunks = range(0, stop if layers else 0, TOKENS_PER_COPY)
-    return all(_scatter_chunk(layers, pages, length, first, min(TOKENS_PER_COPY, stop - first)) for first in chunks)
+
+    def __init__(
+        self, pages: Sequence[Tensor | transfer.Reader], shape: tuple[int, int], stop: int, device: torch.device
+    ) -> None:
+        self._pages, self._shape, self._stop, self._device = pages, shape, stop, device
+        self._first: transfer.Upload | None = self._upload(0)
+
+    def fill(self, layers: Sequence[KVLayer]) -> bool:
+        """Fill the slots of contiguous layers that have one sequence. Return False if a page cannot be read."""
+        for first in range(0, self._stop, TOKENS_PER_COPY):
+            upload, self._first = self._first or self._upload(first), None
+            groups = _groups(layers, 0, first, min(first + TOKENS_PER_COPY, self._stop))
+            if not upload.wait():
+                return False
+            _scatter(upload.block, groups)
+            del upload  # so that the next block takes its memory
+        return True
+
+    def _upload(self, first: int) -> transfer.Upload:
+        pages = self._pages[first // PAGE : -(-min(first + TOKENS_PER_COPY, self._stop) // PAGE)]
+        shape = min(len(pages) * PAGE, self._shape[0] - first), self._shape[1]
+        return transfer.Upload(pages, torch.empty(shape, dtype=torch.uint8, device=self._device), PAGE)
 
 
-def _scatter_chunk(
-    layers: Sequence[KVLayer], pages: Sequence[Tensor | transfer.Reader], length: int, first: int, count: int
-) -> bool:
-    device, tokens = layers[0].store.require_spec("This").device, min(-(-count // PAGE) * PAGE, length - first)
-    block = torch.empty(tokens, token_bytes(layers), dtype=torch.uint8, device=device)
-    if not _join(pages[first // PAGE : -(-(first + count) // PAGE)], block):
-        return False
+def _scatter(block: Tensor, groups: list[list[Tensor]]) -> None:
     start = 0
-    for group in _groups(layers, 0, first, first + count):
-        (heads, _, width), dtype = group[0].shape, group[0].dtype
+    for group in groups:
+        (heads, count, width), dtype = group[0].shape, group[0].dtype
         part = block[:count, start : start + len(group) * heads * width * dtype.itemsize]
         if (start | block.shape[1]) % dtype.itemsize:  # a view needs its elements aligned
             part = part.clone(memory_format=torch.contiguous_format)
         for slots, x in zip(group, part.view(dtype).unflatten(1, (-1, heads, width)).movedim(0, 2), strict=True):
             slots.copy_(x)
         start += part.shape[1]
-    return True
-
-
-def _join(pages: Sequence[Tensor | transfer.Reader], block: Tensor) -> bool:
-    """Copy pages into a block, one after another. Return False if one is missing."""
-    if len(pages) * PAGE < len(block):
-        return False
-    local = [x for x in pages if isinstance(x, Tensor) and x.device == block.device]
-    if len(local) < len(pages):
-        return transfer.upload(pages, block.split(PAGE))
-    torch.cat(local, out=block)
-    return True
 
 
 def _groups(layers: Sequence[KVLayer], row: int, start: int, stop: int) -> list[list[Tensor]]:

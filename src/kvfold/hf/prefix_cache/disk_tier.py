@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from ...errors import CacheError
@@ -96,7 +95,7 @@ class DiskTier:
 
         def work() -> None:
             try:
-                if download.wait():
+                if download.wait(hurries=False):
                     self.folder.write(*write)
             finally:
                 with self._lock:
@@ -117,7 +116,7 @@ class DiskTier:
         except OSError as error:
             raise CacheError(f"Cannot delete the prefixes in {self.folder.path}: {error}.") from error
 
-    def _read_page(self, name: str, page: np.ndarray) -> bool:
+    def _read_page(self, name: str, page: memoryview) -> bool:
         with self._tolerating(), self._reading(name):
             self.folder.read_page(name, page)
             return True

@@ -176,13 +176,15 @@ def restore(cache: ModelCache, entry: Entry, pages: Sequence[Tensor | Reader], t
     attention = [x for x, layer in zip(devices, cache.layers, strict=True) if layer in cache.attention_layers]
     if any(x.description["compressed"] for x in entry.layers):  # its layers get other stores
         cache.note_new_stores()
+    paged = [device for saved, device in zip(entry.layers, attention, strict=True) if not saved.has_slots]
+    scatter = blocks.Scatter(pages, (entry.length, entry.token_bytes), count, paged[0]) if paged else None
     with cache.transaction(), ExitStack() as stack:
         for layer, saved, device in zip(cache.core, entry.layers, attention, strict=True):
             # Offloaded layers take the pages in their pinned memory, or the GPU would have to hold them all.
             if not saved.has_slots and not layer.offload:
                 stack.enter_context(store_factory.filling(layer))
             state_dict.load_state_dict(layer, saved, device, count)
-        is_whole = blocks.scatter(append_only(cache), pages, entry.length, count)
+        is_whole = scatter is None or scatter.fill(append_only(cache))
         for index, own in entry.recurrent.items():
             recurrent.restore(cache.layers[index], own, devices[index])
         cache.count_written(tokens)

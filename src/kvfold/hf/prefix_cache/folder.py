@@ -15,8 +15,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
 from filelock import FileLock
 from safetensors.torch import save_file
 from torch import Tensor
@@ -137,19 +135,22 @@ class Folder:
                 raise CacheError("It is not the prefix that the index says.")
             return entry
 
-    def read_page(self, name: str, page: np.ndarray) -> None:
-        """Read a page into an array of its shape. safetensors would map the file, and hold the GIL to copy it."""
-        with (path := self.file(name)).open("rb", buffering=0) as file:
+    def read_page(self, name: str, page: memoryview) -> None:
+        """Read a page into memory of its shape. safetensors would map the file, and hold the GIL to copy it."""
+        flat = page.cast("B")
+        with open(path := self.file(name), "rb", buffering=0) as file:
             # The file is the header's length in 8 bytes, the header, and the one tensor.
             start = file.read(HEADER_BYTES)
-            end = file.seek(8 + min(int.from_bytes(start[:8], "little"), HEADER_BYTES))
-            is_whole = file.readinto(page.data) == page.nbytes
+            end = 8 + int.from_bytes(start[:8], "little")
+            first = start[end : end + len(flat)]
+            flat[: len(first)] = first
+            is_whole = len(first) + file.readinto(flat[len(first) :]) == len(flat)
         try:
             metadata = dict(json.loads(start[8:end])["__metadata__"])
         except (ValueError, LookupError, TypeError):
             metadata = {}
         stated = metadata.pop(header.CHECKSUM, None)
-        is_whole &= stated == checksum.of(metadata, {"tokens": torch.from_numpy(page)}, threads=1)
+        is_whole &= stated == checksum.of_bytes(metadata, [["tokens", "uint8", page.shape]], [flat], threads=1)
         if not is_whole or header.decode(metadata) != {"page": name}:
             raise CacheError(f"{path} is damaged: its contents do not match its checksum.")
 
