@@ -157,6 +157,8 @@ def test_what_is_not_served_is_refused():
         kvfold.pack(model, model(ids, use_cache=True).past_key_values)
     with pytest.raises(CacheError, match="only some layers have an indexer"):
         kvfold.for_model(model, layout=Paged(Pool(8, 16)))
+    with pytest.warns(UserWarning, match="without compiling it, because its indexer"):
+        kvfold.generate(model, ids, past_key_values=kvfold.for_model(model), max_new_tokens=3, compile=True)
     cache = kvfold.for_model(model)
     with pytest.raises(CacheError, match="cannot compile"):
         torch.compile(model, backend="eager")(ids, past_key_values=cache)

@@ -123,7 +123,7 @@ def layer_devices(decoder: Any, count: int) -> list[torch.device]:
         if isinstance(index, int) and index < count and (weight := next(module.parameters(), None)) is not None:
             # An offloaded layer has no weights of its own between calls.
             devices[index] = execution_device(module) or weight.device
-    if count > vars(decoder.config).get("num_hidden_layers", count):  # layers for indexers' keys
+    if count > (vars(decoder.config).get("num_hidden_layers") or count):  # layers for indexers' keys
         sources = [devices[x.layer_idx] for x in indexers.modules_in(decoder)]
         devices[count - len(sources) :] = sources
     return [torch.device("cpu") if torch.device(device).type == "meta" else torch.device(device) for device in devices]
