@@ -132,7 +132,7 @@ def _set_up(config: VllmConfig, dtype: torch.dtype) -> None:
     layers = {name: x.impl for name, x in layers_of(config).items() if not hasattr(x.impl, "memory")}
     settings, is_drafter = read_settings(config.additional_config), backends.model_tag == "eagle_head"  # MTP's too
     if settings.sparse is not None and not is_drafter:
-        sparse_steps.check(config, settings, layers.values())
+        sparse_steps.check_layers(config, layers.values())
     for name, layer in layers.items():
         is_own = layer.source is layer
         layer.memory = LayerMemory(layer.spec, slots, dtype, device, settings.sparse) if is_own else layer.source.memory

@@ -57,13 +57,14 @@ def _wraps(owner: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def _hook_worker(worker: Any, config: VllmConfig) -> None:
-    from . import prefill, refusals
+    from . import prefill, refusals, sparse_steps
     from .attention import layers_of
     from .chunks import sparse_end
     from .hits import with_shorter_hits
     from .slots import Slots
 
     refusals.check_engine(config)
+    sparse_steps.check_engine(config)
     runner, slots = worker.model_runner, Slots(config.scheduler_config.max_num_seqs)
 
     @_wraps(worker)
