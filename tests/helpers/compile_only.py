@@ -14,8 +14,10 @@ import kvfold
 from kvfold import Paged, Pool, Ring, Static, ops
 from kvfold.layer.sparse_index import sketch_of
 from kvfold.layer.stores import pinned_memory
+from kvfold.ops import pages
 from kvfold.ops.attention import attend
-from kvfold.ops.state import Bounds, Chunk, FlatKeys, Ragged, Softmax
+from kvfold.ops.pooled import PagedSketch, sketch_fields
+from kvfold.ops.state import Bounds, Chunk, FlatKeys, Ragged, Sequences, Softmax, Spec
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -69,6 +71,21 @@ def sparse_step(format, dtype, dim, group, offload):
     )
 
 
+def pooled_step(format, dtype, dim, group, _):
+    backend, ints = ops.load("triton"), torch.zeros(2, dtype=torch.int32)
+    spec = Spec(*kvfold.Format(format).codings(dim, dim), 2, 4, 64, True, fixed_stats=True)
+    fields = pages.fields_of(spec, dtype) | sketch_fields(dim)
+    tensors = pages.carve(torch.zeros(2, 512 * pages.token_bytes(fields), dtype=torch.uint8), fields, 2, 256)
+    exact, stats = torch.zeros(2, 2, 68, dim, dtype=dtype), torch.zeros(2, 2, dim)
+    storage = pages.storage_of(spec, tensors | {"key_exact": exact, "value_exact": exact, "frame": stats})
+    sketch = PagedSketch(tensors["sketch_codes"], tensors["sketch_scales"], stats, 64, 6, 0)
+    sequences = Sequences(ints.expand(2, 2), ints.expand(2, 2, 2), even_heads=True)
+    query = Chunk(torch.zeros(2, 2 * group, 1, dim, dtype=dtype), None, None)
+    backend.store_sketched(storage, sequences, sketch, Chunk(None, exact[:, :, :1], exact[:, :, :1]), Bounds())
+    drawn = backend.draw_pooled(storage, sequences, sketch, query, Softmax(1.0), ints)
+    backend.step_pooled(storage, sequences, query, Softmax(1.0), drawn)
+
+
 def sparse_prefill(dtype, dim, **options):
     write(kvfold.KVLayer(prefill=kvfold.SparsePrefill(256)), dtype, dim, 1200, **options)
 
@@ -101,6 +118,7 @@ def main(capability):
     sparse = {80: ("int4", F16, 64, 3, True), 86: ("int8", BF16, 256, 8, True), 90: ("int4", BF16, 128, 4, False)}
     if capability in sparse:
         sparse_step(*sparse[capability])
+        pooled_step(*sparse[capability])
     prefills = {80: [(F16, 128)], 86: [(BF16, 512), (F32, 256)], 90: [(BF16, 128)], 120: []}[capability]
     for dtype, dim in prefills:
         sparse_prefill(dtype, dim, **capped if capability == 80 else {})

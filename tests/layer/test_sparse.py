@@ -137,7 +137,7 @@ def test_a_token_is_found_through_channels_that_are_weak_on_average(pairs):
 
 def test_the_automatic_budget_follows_each_sequences_length(backend, monkeypatch):
     monkeypatch.setattr("kvfold.layer.sparse_config.AUTO_BUDGET", 16)
-    monkeypatch.setattr(sparse_index, "AUTO_SHIFT", 3)
+    monkeypatch.setattr("kvfold.layer.sparse_config.AUTO_SHIFT", 3)
     monkeypatch.setattr(sparse_index, "_pays", lambda store, lengths: True)
     valid = torch.arange(1100, device=DEVICE) < torch.tensor([[1100], [400]], device=DEVICE)
     layer = filled(1100, budget=None, shape={"batch": 2, "heads": (2, 1)}, valid=valid, backend="reference")

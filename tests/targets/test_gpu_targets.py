@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense", "digest"}
 SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
-SPARSE = {"sample", "scan", "drawn", "sketch", "probe", "choose", "blocks"}
+SPARSE = {"sample", "scan", "drawn", "sketch", "probe", "choose", "blocks", "pooled_sample", "pooled_scan", "pooled"}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])

@@ -14,7 +14,7 @@ from .plugin import PROFILE, SPARSE
 from .settings import read_settings
 
 # With the automatic budget, a shorter request would gain little or nothing, even in a large batch.
-AUTO_SHORTEST = 16384
+AUTO_SHORTEST = 32768
 
 
 def shortest_drawn(sparse: Sparse) -> int:

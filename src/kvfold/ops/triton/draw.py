@@ -117,12 +117,13 @@ def sample_kernel(
     let_next_start(PLAN.overlaps)
     head, sample = _locate(state, sketch, counts, tl.program_id(0), sixteens, budget, shift, SPEC), tl.program_id(1)
     if sample * SAMPLE_EVERY * head.budget < head.span:
-        fit_sample(state, head, q, offsets, sample, scale, softcap, SPEC, GROUP, PLAN)
+        queries = sketch_queries(head.stats, q, head.index, scale, SPEC, GROUP, PLAN.pack)
+        fit_sample(state, head, q, queries, offsets, sample, scale, softcap, SPEC, GROUP, PLAN)
 
 
 @triton.jit
 def fit_sample(
-    state: T, head: T, q: T, offsets: T, sample: T, scale: T, softcap: T,
+    state: T, head: T, q: T, queries: T, offsets: T, sample: T, scale: T, softcap: T,
     SPEC: tl.constexpr, GROUP: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """From one sample of one head, write each query's offset; see `ops.reference.draw`."""
@@ -131,7 +132,6 @@ def fit_sample(
     # Wide sketches would not fit in the registers all at once.
     parts: tl.constexpr = max(sketch_width(SPEC.k.dim) // 128, 1)
     size: tl.constexpr = SAMPLE // pack // parts
-    queries = sketch_queries(head.stats, q, head.index, scale, SPEC, GROUP, pack)
     row_max, row_sum = _weigh_residual(state, q, head.index, head.length, head.end, scale, softcap, SPEC, GROUP)
     members, stands_for = tl.arange(0, group), head.span * (1 / SAMPLE)
     padding = tl.where(tl.arange(0, pack * group) % group < GROUP, 0.0, -float("inf"))
@@ -164,7 +164,7 @@ def _solve(weights: T, wanted: T) -> T:
         for part in tl.static_range(len(weights)):
             is_heavy = weights[part] * factor >= 1.0
             both += tl.join(tl.where(is_heavy, 1.0, 0.0), tl.where(is_heavy, 0.0, weights[part]))
-        heavy, light = tl.split(tl.sum(tl.sum(both, 1), 0))
+        heavy, light = tl.split(tl.sum(tl.sum(both, 0), 0))
         factor = tl.maximum(factor, (wanted - heavy) / tl.maximum(light, 1e-30))
     return factor
 

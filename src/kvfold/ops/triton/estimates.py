@@ -48,6 +48,46 @@ def sketch_queries(stats: T, q: T, head: T, scale: T, SPEC: tl.constexpr, GROUP:
     return planes, tl.sum(x, 1) * -6, unit * (LOG2E / 4), shift
 
 
+@triton.constexpr_function
+def prepared_words(dim: int, group: int, pack: int) -> int:
+    """The int32 words of a head's `sketch_queries`. A column has a word for every four of its rows, and four more."""
+    return pack * padded(group, 1) * (pack * sketch_width(dim) // 4 + 4)
+
+
+@triton.jit
+def _saved_at(prepared: T, head: T, SPEC: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr) -> T:
+    """Pointers to a head's four planes, and to its columns' starts, units and shifts."""
+    size: tl.constexpr = PACK * sketch_width(SPEC.k.dim) // 4
+    count: tl.constexpr = PACK * padded(GROUP, 1)
+    own, columns = prepared + head * prepared_words(SPEC.k.dim, GROUP, PACK), tl.arange(0, count)
+    first = own.to(tl.pointer_type(tl.int8)) + tl.arange(0, size)[:, None] + columns[None, :] * size
+    planes: T = ()
+    for plane in tl.static_range(4):
+        planes = planes + (first + plane * size * count,)
+    starts = own + size * count + columns
+    floats = starts.to(tl.pointer_type(tl.float32))
+    return planes, starts, floats + count, floats + 2 * count
+
+
+@triton.jit
+def save_queries(prepared: T, head: T, queries: T, SPEC: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr) -> None:
+    """Keep a result of `sketch_queries` for a later launch."""
+    places = _saved_at(prepared, head, SPEC, GROUP, PACK)
+    for plane in tl.static_range(4):
+        tl.store(places[0][plane], queries[0][plane])
+    for part in tl.static_range(1, 4):
+        tl.store(places[part], queries[part])
+
+
+@triton.jit
+def load_saved(prepared: T, head: T, SPEC: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr) -> T:
+    places = _saved_at(prepared, head, SPEC, GROUP, PACK)
+    planes: T = ()
+    for plane in tl.static_range(4):
+        planes = planes + (tl.load(places[0][plane]),)
+    return planes, tl.load(places[1]), tl.load(places[2]), tl.load(places[3])
+
+
 @triton.jit
 def estimate(
     codes: T, scales: T, rows: T, mask: T, queries: T, offsets: T, softcap: T, SPEC: tl.constexpr, GROUP: tl.constexpr,

@@ -12,6 +12,8 @@ from ..state import EXACT, MAX_DIM, NO_LIMIT, Spec
 from .common import INTERPRETED
 
 LONGEST_TILE = 128
+# The programs of a pooled scan on each processor, and the registers that their threads then have.
+SCANS, SCAN_REGISTERS = 4, 128
 
 
 class StepPlan(NamedTuple):
@@ -42,8 +44,6 @@ class DrawPlan(NamedTuple):
     sample_warps: int
     overlaps: bool = False  # whether the scan may begin while the sample runs, which could crowd it on few processors
     is_paged: bool = False  # whether the sketches lie in the storage's pages
-    registers: int = 255
-    early: int = 0
 
 
 class UnpackPlan(NamedTuple):
@@ -144,25 +144,15 @@ def plan_drawn(
 
 
 @cache
-def plan_pooled_draw(width: int, heads: int, group: int, device: torch.device) -> tuple[DrawPlan, int]:
-    """The plan, whose `lists` all sequences share, and the programs that sample for each of the `heads` KV heads."""
+def plan_pooled_draw(width: int, heads: int, group: int, device: torch.device) -> tuple[DrawPlan, int, int]:
+    """The plan, whose `lists` all sequences share; a KV head's programs that sample; and their threads' registers."""
     plan = plan_draw(width, heads, group, device)._replace(is_paged=True)
     if INTERPRETED:
-        return plan._replace(lists=3), 2
-    lists, samplers = (max(min(processors(device) * x, MOST_SCANS) // heads, 1) for x in (4, 2))
-    return plan._replace(lists=lists, overlaps=can_overlap(device), registers=128), samplers
-
-
-@cache
-def plan_pooled_step(
-    spec: Spec, page: int, dtype: torch.dtype, rows: int, queries: int, tokens: int, grain: int, lists: int,
-    device: torch.device,
-) -> tuple[StepPlan, int, int, MergePlan]:  # fmt: skip
-    """`plan_step`, with the programs of a lane: those that have the dense schedule, and all."""
-    plan, dense, merge = plan_step(spec, page, dtype, rows, spec.heads, queries, tokens, grain, device)
-    # Seven stages fetch codes two tiles ahead, their pages two more, and their picks two more.
-    plan = plan._replace(list_stages=7 if plan.warps == 2 and spec.k.bits < 8 else min(plan.stages + 1, 4))
-    return plan, dense, max(dense, lists), merge
+        return plan._replace(lists=3), 2, 255
+    # A sample's time goes by the instructions of one warp, so it has eight. Only a small one fits twice in a processor.
+    samplers, registers = (2, 128) if group <= 4 and width <= 128 else (1, 255)
+    lists, samplers = (max(min(processors(device) * x, MOST_SCANS) // heads, 1) for x in (SCANS, samplers))
+    return plan._replace(lists=lists, sample_warps=8, overlaps=can_overlap(device)), samplers, registers
 
 
 @cache

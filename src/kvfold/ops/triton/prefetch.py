@@ -17,16 +17,6 @@ def prefetch(state: T, place: T, count: T, SPEC: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
-def prefetch_places(state: T, places: T, SPEC: tl.constexpr) -> None:
-    """The first line of each field, at a block of places."""
-    if not INTERPRETED:
-        _lines(state.k.codes.to(tl.pointer_type(tl.int16)) + offset_of(places, KEYS + CODES, SPEC))
-        _lines(state.v.codes.to(tl.pointer_type(tl.int16)) + offset_of(places, VALUES + CODES, SPEC))
-        _lines(state.k.scales.to(tl.pointer_type(tl.int32)) + offset_of(places, KEYS + SCALES, SPEC))
-        _lines(state.v.scales.to(tl.pointer_type(tl.int32)) + offset_of(places, VALUES + SCALES, SPEC))
-
-
-@triton.jit
 def _side(
     side: T, place: T, count: T, SIDE: tl.constexpr, WORDS: tl.constexpr, SPEC: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -28,7 +28,6 @@ from .plans import can_overlap, plan_copy
 from .sketching import Paged, paged, sketch_tokens
 from .stats import enter
 
-EARLY = [True]
 MOST_SHARES = tl.constexpr(32)
 
 
@@ -48,10 +47,11 @@ def _store(storage: Storage, sequences: Sequences, sketch: Paged | None, chunk: 
     group = 1 if q is None else q.data.shape[1] // spec.heads
     if tokens <= MAX_DECODE_TOKENS:
         arguments = (state, sketch, q, k, v, chunk.counts, tokens, capacity, bounds.limit)
-        overlaps = sketch is not None and can_overlap(chunk.k.device) and EARLY[0]
-        launch(
-            store_few_kernel, (heads, 1 if sketch is None else 2, 1), arguments, (spec, group, overlaps), num_warps=1
-        )
+        # A draw follows a store of sketches. Launching it early saves half a microsecond, though it then waits for
+        # the store to end.
+        overlaps = sketch is not None and can_overlap(chunk.k.device)
+        grid = (heads, 1 if sketch is None else 2, 1)
+        launch(store_few_kernel, grid, arguments, (spec, group, overlaps), num_warps=1)
         return
     # Many programs share a head, so its statistics and length are settled before they start.
     width = max(1 << (spec.k.dim - 1).bit_length(), 16)
