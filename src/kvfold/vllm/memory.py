@@ -82,11 +82,13 @@ class LayerMemory:
     def set_key_stats(self, means: Tensor, gains: Tensor, seed: int) -> None:
         """Fix the statistics of the codes, which suit the sketches too. `seed` is that of the layer's draws."""
         self.quant_stats[0, :, MEAN], self.quant_stats[0, :, GAIN] = means, gains
-        if self.sparse is not None and not self.spec.window:
-            heads, dim = means.shape
-            stats = self.quant_stats.new_ones(heads, 2, sketch_width(dim))
-            stats[:, CENTRE, dim:], stats[:, CENTRE, :dim], stats[:, BALANCE, :dim] = 0, means, gains
-            self.sketch_stats, self.seed = stats, seed
+        if self.sparse is None or self.spec.window:
+            return
+        heads, dim = means.shape
+        if self.sketch_stats is None:  # only once, since a CUDA graph holds its address
+            self.sketch_stats = self.quant_stats.new_ones(heads, 2, sketch_width(dim))
+        stats, self.seed = self.sketch_stats, seed
+        stats[:, CENTRE, dim:], stats[:, CENTRE, :dim], stats[:, BALANCE, :dim] = 0, means, gains
         self._views.clear()
 
     def storage(self, kv_cache: Tensor, residual: Tensor | None = None) -> Storage:
