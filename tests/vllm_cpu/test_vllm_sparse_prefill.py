@@ -63,6 +63,17 @@ def test_chunks_are_the_same_beside_other_requests_and_in_any_slot(start, writes
     assert any(len(batch) > 1 and row[0] != own_slot and row[2:] == (1280, 640) for batch in batches for row in batch)
 
 
+def test_a_pipeline_does_not_cut_chunks_by_what_else_is_waiting(start, writes, monkeypatch):
+    from vllm.v1.core.sched.pp_utils import PPMicrobatchCap
+
+    create = PPMicrobatchCap.create
+    monkeypatch.setattr(PPMicrobatchCap, "create", lambda scheduler, _: create(scheduler, 4))  # with one real rank
+    engine = start(tiny(**LONG, num_hidden_layers=1), **SPARSE, pp_microbatch_min_tokens=128)
+    writes.clear()
+    engine.answer(text(1700), new=1)
+    assert [x[1:3] for x in writes] == [(0, 640), (640, 640), (1280, 420)]
+
+
 def test_after_a_hit_and_a_preemption_only_the_prompts_end_and_its_answer_are_dense(start, writes):
     """With one layer, the dense queries alone decide the result."""
     engine, prompt = start(tiny(**LONG, num_hidden_layers=1), **SPARSE, **ngram(2)), text(2000)

@@ -128,6 +128,7 @@ def _hook_scheduler(scheduler: Any, config: VllmConfig) -> None:
         return
     size, is_hybrid = chunk_tokens(config), scheduler.need_mamba_block_aligned_split
     scheduler.need_mamba_block_aligned_split = True
+    scheduler.pp_microbatch_cap = None  # as for a hybrid: it would size a chunk by the tokens of all waiting prompts
 
     @_wraps(scheduler)
     def _mamba_block_aligned_split(own: Any, request: Any, offered: int, *hits: int) -> int:
