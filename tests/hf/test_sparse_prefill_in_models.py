@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvfold
-from families import FAMILIES, deepseek
+from families import BOTH, FAMILIES, deepseek
 from kvfold import CacheError, Sparse, SparsePrefill
 from kvfold.ops import sparse_prefill
 from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
@@ -116,3 +116,9 @@ def test_a_model_that_cannot_use_it_is_refused():
     ]:
         with pytest.raises(CacheError, match=words):
             kvfold.for_model(model, **{"prefill": SMALL} | options)
+
+
+def test_a_model_whose_every_call_is_delegated_is_refused_at_its_first():
+    model = tiny("inkling_text", **BOTH["inkling_text"])
+    with kvfold.enable(model, prefill=SMALL), pytest.raises(CacheError, match="Leave prefill out"):
+        run(model.generate, prompt(9), new=1)

@@ -46,6 +46,9 @@ def attend_decoded(
     """Store the handle's tokens, and attend on `device` over decoded keys and values."""
     layer, k, v = handle.layer, handle.k, handle.v
     seen, first = layer.get_seq_length(), 0
+    # Only a call shows that the model has such a bias. A cache that holds tokens goes on, so that none are lost.
+    if not seen and options.get("position_bias") is not None and any(x.prefill for x in layer.state.layers):
+        raise CacheError("The model adds a bias to each query and key, so it reads every token. Leave prefill out.")
     if layer.window and isinstance(mask, LazyMask) and mask.window is None:
         first = max(seen - layer.window + 1, 0)  # the model leaves its window to the cache, as Moshi does
         mask = mask.starting_at(first)
