@@ -84,6 +84,8 @@ def test_what_is_not_served_is_refused():
             kvfold.for_model(model, "int4", **options)
     with pytest.raises(CacheError, match="pages have one size"):
         kvfold.for_model(model, layout=Paged(Pool(8, 16)))
+    with pytest.raises(CacheError, match="no backward pass"):
+        model(**prompt(9), past_key_values=kvfold.for_model(model)).logits.sum().backward()
     run(model.generate, prompt(9), cache := kvfold.for_model(model), new=1)
     with pytest.raises(CacheError, match="the indexer's keys"):
         kvfold.convert(cache, "fp8")

@@ -23,7 +23,8 @@ def without_backward(out: Tensor, inputs: list[Tensor]) -> Tensor:
 def _refuse(gradient: Tensor, like: Tensor) -> Tensor:
     # An operator, so that a compiler can trace the backward pass without raising.
     raise CacheError(
-        'kvfold\'s kernels have no backward pass. For gradients use backend="reference", without torch.compile.'
+        'kvfold\'s kernels have no backward pass. For gradients use backend="reference", without torch.compile. '
+        "A latent cache, or a model with an indexer, has none even then: call the model without the cache."
     )
 
 

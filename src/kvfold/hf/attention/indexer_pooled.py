@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from ...errors import CacheError
 from ...layer import read_at
 from ...mla.layer import read_field
+from ...ops.gradients import tracked, without_backward
 from ..cache.cache_layer import ModelLayer
 from .indexer_step import Step, put_at, take_at
 
@@ -99,7 +100,8 @@ class PooledStep(Step):
             queries = queries.reshape(batch * heads, -1, own.shape[1], dim).transpose(1, 2)
             out = sdpa(queries, k, v, mask[:, :, None], scale=options.get("scaling"))
             outs.append(out.unflatten(0, (batch, heads)).transpose(1, 2).flatten(2, 3))
-        return torch.cat(outs, 1)
+        out, needs_grad = torch.cat(outs, 1), tracked(self.k, self.v)  # which were read back from the layer
+        return without_backward(out, needs_grad) if needs_grad else out
 
     def update_decoded(self, module: Any, q: Tensor, reason: str) -> tuple[Tensor, Tensor]:
         keys, values = self.layer.update_decoded(q, self.k, self.v, self.padding, True, reason)
