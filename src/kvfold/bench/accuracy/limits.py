@@ -39,7 +39,8 @@ def measure_model(
     about: Row = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights}
     about |= {"prompt": batches[0].prompts.shape[1], "questions": sum(x.facts.shape[:2].numel() for x in batches)}
 
-    answers, full_bytes = {}, {}
+    answers: Row = {}
+    full_bytes = {}
     for kind, batch in zip(kinds, batches, strict=True):
         answers[kind] = _answers(model, cache := DynamicCache(config=model.config), batch)
         full_bytes[kind] = runner.bytes_of(cache)
@@ -58,8 +59,13 @@ def measure_model(
             chosen.append(str(limited.state.plan))
         if max(shares) > 1 / divisor:
             raise RuntimeError(f"The cache took {max(shares):.3f} of the full one's bytes, not 1/{divisor}.")
-        found = {"chosen": " or ".join(dict.fromkeys(chosen)), "share": max(shares)}
-        yield about | {"divisor": divisor, "offload": offload} | found | answers | {"answers": sum(answers.values())}
+        found: Row = {
+            "divisor": divisor,
+            "offload": offload,
+            "chosen": " or ".join(dict.fromkeys(chosen)),
+            "share": max(shares),
+        }
+        yield about | found | answers | {"answers": sum(answers.values())}
 
 
 def _answers(model: Any, cache: Any, documents: Documents) -> int:
