@@ -39,7 +39,7 @@ def measure_model(
     about: Row = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights}
     about |= {"prompt": batches[0].prompts.shape[1], "questions": sum(x.facts.shape[:2].numel() for x in batches)}
 
-    answers: Row = {}
+    answers: dict[str, Any] = {}
     full_bytes = {}
     for kind, batch in zip(kinds, batches, strict=True):
         answers[kind] = _answers(model, cache := DynamicCache(config=model.config), batch)
