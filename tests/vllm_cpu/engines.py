@@ -99,8 +99,8 @@ class Engine:
         return self.llm.llm_engine.model_executor.driver_worker.worker
 
     def spoil_blocks(self):
-        reserved = self.worker.model_runner.extensible_kv_cache  # its later blocks have no memory
         for layer in self.layers:  # these bytes are NaN in every float, so a read of what was never written shows
+            reserved = self.worker.model_runner.extensible_kv_cache  # its later blocks have no memory
             layer.kv_cache[: reserved and reserved.num_committed_blocks].fill_(255)
 
     def spoil_slots(self):
