@@ -43,7 +43,7 @@ def new_processes(device: torch.device, small: bool) -> Iterator[list[Popen[byte
 
 
 def tiers(model: Any, small: bool, processes: Sequence[Popen[bytes]]) -> Iterator[Row]:
-    tokens, repeats, decoded = (SMALL_TOKENS, 1, 4) if small else (TOKENS, 5, 64)
+    tokens, hits, writes, decoded = (SMALL_TOKENS, 1, 1, 4) if small else (TOKENS, 5, 3, 64)
     plain, switched, ids = alike(model), alike(model), random_ids(model, tokens)
     with torch.no_grad():
         switched(ids[:, :-REST], logits_to_keep=1, **{CACHE: (prefix := for_model(switched, "int4"))})
@@ -63,7 +63,7 @@ def tiers(model: Any, small: bool, processes: Sequence[Popen[bytes]]) -> Iterato
 
     for source, store in (("", PrefixCache(device=LIMIT)), (" in host memory", PrefixCache(host=LIMIT))):
         (switch := enable(switched, "int4", prefix_cache=store)).seed(prefix)
-        times = [checked(*_first_token(switched, switch, ids)) for _ in range(repeats + 1)]
+        times = [checked(*_first_token(switched, switch, ids)) for _ in range(hits + 1)]
         yield row(source, statistics.median(times[1:]))
         switch.clear()
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +73,7 @@ def tiers(model: Any, small: bool, processes: Sequence[Popen[bytes]]) -> Iterato
             if source == DISKS[0] or _drop_from_page_cache(Path(folder)):
                 time, logits = json.loads(process.communicate(json.dumps([folder, ids.tolist()]).encode())[0])
                 yield row(f" on disk, in a new process, {source}", checked(time, torch.tensor(logits)))
-        yield from _while_writing(switched, switch, prefix, repeats, decoded)
+        yield from _while_writing(switched, switch, prefix, writes, decoded)
         yield _written_for_a_turn(switched, switch, ids, Path(folder))
     disable(switched)
     yield fingerprint_cost(model)
