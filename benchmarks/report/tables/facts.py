@@ -63,6 +63,19 @@ def long_facts(long_facts: Rows) -> str:
     return "\n\n".join(of_model(where(long_facts, model=model, prompt=prompt)) for model, prompt in runs)
 
 
+def limits(limits: Rows) -> str:
+    """Make the table of the answers under each memory limit."""
+
+    def line(row: Row) -> list[object]:
+        limit = "None" if row is first else f"1/{row['divisor']}" + ", `offload=False`" * (row["offload"] is False)
+        return [limit, row["chosen"], f"{row['share']:.3f}", row["answers"], *(row[kind] for kind in KINDS)]
+
+    first = limits[0]
+    head = ["`max_bytes`", "Chosen", "Bytes", f"Answers, of {first['questions']}", "Prose", "Code", "Lines", "UUIDs"]
+    lead = f"{_model(first)} after {tokens(first['prompt'])} tokens. Its profile takes {number(first['profile_s'])} s"
+    return f"{lead}, once the kernels are compiled.\n\n{table(head, map(line, limits))}"
+
+
 def ruler(ruler: Rows) -> str:
     """Make the table of RULER's scores, from 0 to 100, with the full cache first."""
 
