@@ -18,7 +18,6 @@ class Plan(NamedTuple):
     resident: int  # programs that fill a processor
     coded: bool = False  # `attend_coded`, not `attend_decoded`
     wide: bool = False  # `attend_wide`
-    fixed_max: bool = True
 
 
 # Hopper's plans for records, with few queries and with many.

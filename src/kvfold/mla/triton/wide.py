@@ -27,7 +27,7 @@ def attend_wide(
 ) -> T:  # fmt: skip
     """As `attend_decoded`, for records with tiles of 64 or 128, and 64 rope values."""
     queries = load_queries(q, exists, SHAPE)
-    is_fixed: tl.constexpr = PLAN.fixed_max and q.dtype.element_ty == tl.bfloat16  # fp16 lacks the range
+    is_fixed: tl.constexpr = q.dtype.element_ty == tl.bfloat16  # fp16 lacks the range
     sums, row_max, row_sum = _attend(queries, pool, table, stretch, scale, is_fixed, SHAPE, MODE, PLAN)
     store_sums(out, exists, sums, row_sum, SHAPE)
     if is_fixed:  # noqa: SIM102
