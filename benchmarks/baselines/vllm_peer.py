@@ -38,6 +38,7 @@ from .vllm_turns import Model
 
 CACHES = {"speed": list(vllm_speed.PLANS), "long": list(vllm_long.PLANS), "quality": [OURS, FP8, FULL, INT4]}
 WAITING = "waiting"
+MOST_KL = 0.8  # half of that between two unrelated outputs of the random model
 
 
 class Process:
@@ -101,6 +102,8 @@ def speed(given: argparse.Namespace, started: list[Process]) -> Iterator[Row]:
             found = torch.from_numpy(row["value"])
             kl = float(kl_divergence(found, first.setdefault(row["measure"], found)).mean())
             row |= {"measure": row["measure"].replace("_logprobs", "_kl"), "value": kl}
+            if row["measure"] == "short_kl" and not kl < MOST_KL:
+                raise RuntimeError(f"The output of {row['cache']} is not the model's: its KL is {kl}.")
         yield row
 
 

@@ -9,18 +9,20 @@ def headline(attention: Rows, generate: Rows, vllm_speed: Rows, memory: Rows) ->
     kernel = one(attention, shape="8 x 32768", format="int4")
     ours, exact = (one(generate, shape="8 x 32768", cache=x, way="compiled") for x in ("int4", "exact"))
     shares = f"{times(exact['speedup'])} from the graph and compiler, {times(ours['speedup'] / exact['speedup'])}"
+    fp8, int4 = ({x["measure"]: x["value"] for x in where(vllm_speed, cache=name)} for name in ("fp8", "kvfold_int4"))
     gains = [
         ["Decode attention, 8 x 32K tokens", times(kernel["speedup"]), "The best bf16 kernel"],
         ["", times(kernel["fp8_peer_us"] / kernel["attend_us"]), "FlashInfer's fp8 kernel"],
         ["A whole step, 8 x 32K, `compile=True`", times(ours["speedup"]), f"`DynamicCache`: {shares} from the cache"],
-        ["", times(_in_vllm(vllm_speed, "fp8", "long_step_ms") / ours["step_ms"]), "vLLM's fp8, on Triton attention"],
+        [
+            "A step in vLLM, 8 x 32K",
+            times(fp8["long_step_ms"] / int4["long_step_ms"]),
+            "vLLM's fp8, on FlashAttention-3",
+        ],
+        ["Output tokens a second in vLLM", times(int4["output_tokens_per_s"] / fp8["output_tokens_per_s"]), "The same"],
         ["Memory at 32K tokens", times(one(memory, format="int4", layout="Growable")["times_smaller"]), "16 bits"],
     ]
     return table(["", "Gain", "Against"], gains)
-
-
-def _in_vllm(rows: Rows, cache: str, measure: str) -> float:
-    return one(rows, cache=cache, measure=measure)["value"]
 
 
 def attention(attention: Rows) -> str:
@@ -56,19 +58,9 @@ def generation(generate: Rows) -> str:
     return table(head, map(line, distinct(generate, "shape")))
 
 
-def engines(generate: Rows, overheads: Rows, vllm_speed: Rows) -> str:
-    def line(shape: str, name: str, theirs: float, ours: float | None = None) -> list[str]:
-        ours = ours or one(generate, shape=shape, cache="int4", way="compiled")["step_ms"]
-        return [in_k(shape), name, number(theirs), number(ours), times(theirs / ours)]
-
-    static = one(overheads, measure="A compiled step")
-    body = [
-        line("1 x 1024", "transformers' compiled `StaticCache`", static["peer"], static["ours"]),
-        line("1 x 1024", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "short_step_ms")),
-        line("8 x 32768", "vLLM, bf16 cache", _in_vllm(vllm_speed, "auto", "long_step_ms")),
-        line("8 x 32768", "vLLM, fp8 cache", _in_vllm(vllm_speed, "fp8", "long_step_ms")),
-    ]
-    return table(["Batch x prompt", "Peer", "Its step, ms", "kvfold's int4, compiled", "Ratio"], body)
+def static_cache(overheads: Rows) -> str:
+    row, head = one(overheads, measure="A compiled step"), ["Batch x prompt", "Its step, ms", "kvfold's int4, compiled"]
+    return table(head, [["1 x 1K", number(row["peer"]), f"{number(row['ours'])} ({times(row['peer'] / row['ours'])})"]])
 
 
 def overheads(overheads: Rows) -> str:

@@ -4,12 +4,24 @@ from results import Rows
 
 from ..cells import distinct, number, table, times, where
 
-OURS = "kvfold_int4"
-NAMES = {OURS: "kvfold's int4", "auto": "bf16", "fp8": "fp8", "int4_per_token_head": "vLLM's int4"}
+OURS, SPARSE = "kvfold_int4", "kvfold_int4+sparse"
+NAMES = {
+    "auto": "bf16", "fp8": "fp8", "int4_per_token_head": "vLLM's int4", OURS: "kvfold's int4",
+    SPARSE: "kvfold's int4, sparse",
+}  # fmt: skip
+PEERS, COLUMNS = ("auto", "fp8"), ("auto", "fp8", OURS, SPARSE)
+# By title: the measure, and the feature of the engines that have it.
 SPEEDS = {
-    "long_step_ms": "A step at 8 x 32K, ms",
-    "short_step_ms": "A step at 1 x 1K, ms",
-    "tokens_that_fit": "Tokens that fit",
+    "A step at 1 x 1K, ms": ("short_step_ms", ""),
+    "A step at 8 x 32K, ms": ("long_step_ms", ""),
+    "The same with 3 drafts, ms": ("long_step_ms", "+drafts"),
+    "A step at 4 x 128K, ms": ("longest_step_ms", ""),
+    "First token of 32K, s": ("prefill_s", ""),
+    "The same from host memory, ms": ("load_ms", "+offload"),
+    "First token of 128K, s": ("longest_prefill_s", ""),
+    "16 requests of 1K with 64 tokens out, s": ("short_requests_s", ""),
+    "Output tokens a second": ("output_tokens_per_s", ""),
+    "Tokens that fit": ("tokens_that_fit", ""),
 }
 CASES = {
     "kl": "Decode steps",
@@ -20,16 +32,26 @@ CASES = {
 
 
 def vllm_speed(vllm_speed: Rows) -> str:
-    def cell(cache: str, measure: str) -> str:
-        own, ours = _value(vllm_speed, cache, measure), _value(vllm_speed, OURS, measure)
-        if not own or not ours or cache == OURS:
-            return number(own)
-        return f"{number(own)} ({times(own / ours if measure.endswith('_ms') else ours / own)})"
+    body = [[title, *(_gain(vllm_speed, cache, *x) for cache in COLUMNS)] for title, x in SPEEDS.items()]
+    body.append(["KL from bf16 after 1K", *(number(_value(vllm_speed, cache, "short_kl"), 2) for cache in COLUMNS)])
+    peers = [row for row in where(vllm_speed, measure="back_end") if not row["cache"].startswith(OURS)]
+    note = (
+        f"In brackets, the gain over the better of vLLM's caches, which ran on {', '.join(distinct(peers, 'value'))}."
+    )
+    return f"{table(['', *(NAMES[x] for x in COLUMNS)], body)}\n\n{note}"
 
-    body = ([title, *(cell(cache, measure) for cache in NAMES)] for measure, title in SPEEDS.items())
-    peers = [row for row in where(vllm_speed, measure="back_end") if row["cache"] != OURS]
-    note = f"In brackets, kvfold's gain over that cache. vLLM's caches ran on {', '.join(distinct(peers, 'value'))}."
-    return f"{table(['', *NAMES.values()], body)}\n\n{note}"
+
+def vllm_long_context(vllm_speed: Rows, vllm_long: Rows, long_facts: Rows) -> str:
+    """Make the README's table: sparse attention beside vLLM's own caches, with its quality."""
+    (full,) = where(long_facts, model="SmolLM3-3B", setting="DynamicCache")
+    anew, again = (_value(vllm_long, SPARSE, x) for x in ("answers", "answers_after_hit"))
+    answers = {"auto": f"{full['answers']}, in transformers", "fp8": "", SPARSE: f"{anew}; {again} after a prefix hit"}
+    body = (
+        [NAMES[cache], *(_gain(vllm_speed, cache, x) for x in ("longest_prefill_s", "longest_step_ms")), cell]
+        for cache, cell in answers.items()
+    )
+    head = ["Cache", "First token of 128K, s", "A step at 4 x 128K, ms", f"Answers, of {full['questions']}"]
+    return table(head, body)
 
 
 def vllm_quality(vllm_quality: Rows) -> str:
@@ -40,6 +62,15 @@ def vllm_quality(vllm_quality: Rows) -> str:
     body = ([title, *(cell(cache, case) for cache in caches)] for case, title in CASES.items())
     note = f"`for_model` with int4 has {cell('for_model', 'kl')}."
     return f"{table(['KL (facts)', *(NAMES[x] for x in caches)], body)}\n\n{note}"
+
+
+def _gain(rows: Rows, cache: str, measure: str, feature: str = "") -> str:
+    """Format a cache's figure, and for kvfold's its gain over the best of vLLM's own."""
+    own, peers = _value(rows, cache + feature, measure), [_value(rows, x + feature, measure) for x in PEERS]
+    if cache in PEERS or not own or not any(peers):
+        return number(own)
+    is_time = measure.endswith(("_ms", "_s")) and not measure.endswith("_per_s")
+    return f"{number(own)} ({times(min(x / own if is_time else own / x for x in peers if x))})"
 
 
 def _value(rows: Rows, cache: str, measure: str) -> float | None:
