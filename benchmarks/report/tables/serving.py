@@ -35,9 +35,7 @@ def vllm_speed(vllm_speed: Rows) -> str:
     body = [[title, *(_gain(vllm_speed, cache, *x) for cache in COLUMNS)] for title, x in SPEEDS.items()]
     body.append(["KL from bf16 after 1K", *(number(_value(vllm_speed, cache, "short_kl"), 2) for cache in COLUMNS)])
     peers = [row for row in where(vllm_speed, measure="back_end") if not row["cache"].startswith(OURS)]
-    note = (
-        f"In brackets, the gain over the better of vLLM's caches, which ran on {', '.join(distinct(peers, 'value'))}."
-    )
+    note = f"In brackets, the gain over the row's best peer. The peers ran on {', '.join(distinct(peers, 'value'))}."
     return f"{table(['', *(NAMES[x] for x in COLUMNS)], body)}\n\n{note}"
 
 
