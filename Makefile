@@ -114,8 +114,10 @@ test-executorch:
 
 # Real vLLM on a CPU: its CUDA wheel without the CUDA packages, on the platform of tests/vllm_cpu/rig.
 # The previous version, which lies in a folder of its own, gets the tests of the scheduler and of speculation.
+# NIXL's tests have a process of their own, since its threads spin until the process ends.
 test-vllm: .venv-vllm/.ready
-	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -q -n 2 --dist loadfile tests/vllm_cpu
+	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -q -n 2 --dist loadfile tests/vllm_cpu --ignore tests/vllm_cpu/test_vllm_nixl.py
+	PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -q tests/vllm_cpu/test_vllm_nixl.py
 	PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR)/.venv-vllm/previous .venv-vllm/bin/python -m pytest -q -n 2 --dist loadfile \
 		tests/vllm_cpu/test_vllm_engine.py tests/vllm_cpu/test_vllm_drafts.py
 
