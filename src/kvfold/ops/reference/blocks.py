@@ -1,5 +1,7 @@
 """Sparse prefill's operations; see `ops.blocks`. Only drawn blocks are gathered, so the work is really skipped."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,21 +19,22 @@ HIDDEN = -1e30
 
 
 def probe_blocks(tiles: Tiles, segment: Segment, softmax: Softmax, weights: Tensor) -> None:
-    (batch, heads, _, _), dim = segment.k.shape, tiles.q.shape[3]
+    batch, heads = segment.k.shape[:2]
     probes = _probes(tiles)[:, :, :, None].expand(-1, -1, -1, tiles.q.shape[1] // heads, -1)
-    members = torch.arange(probes.shape[3], device=probes.device)[:, None]
-    rows = (members * tiles.q.shape[2] + probes).flatten(2)
-    queries = tiles.q.reshape(batch, heads, -1, dim).take_along_dim(rows[..., None], 2).float() * softmax.scale
+    by_member = tiles.q.unflatten(1, (heads, -1)).take_along_dim(probes.transpose(2, 3).flatten(3)[..., None], 3)
+    queries = by_member.unflatten(3, (tiles.number, -1)).transpose(2, 3).flatten(2, 4).float() * softmax.scale
     positions, keys = tiles.spans[..., :1] + probes.flatten(2), _in_blocks(segment.k).flatten(2, 3).float()
-    for part in slices(rows.shape[2], max(_elements(keys) // keys.shape[:3].numel(), 32)):
-        seen = min(-(-(int(positions[:, :, part].max()) + 1 - segment.start) // BLOCK) * BLOCK, keys.shape[2])
+    size = max(_elements(keys) // keys.shape[2], 32)
+    # A head at a time, so that a product has enough rows to be worth reading the keys for.
+    for head, part in product(product(range(batch), range(heads)), slices(queries.shape[2], size)):
+        own = positions[head][part] - segment.start
+        seen = min(-(-(int(own.max()) + 1) // BLOCK) * BLOCK, keys.shape[2])
         if seen > 0:
-            shared = min(max(int(positions[:, :, part].min()) - segment.start, 0), seen)  # all of these probes see
-            slots = segment.start + torch.arange(shared, seen, device=keys.device)
-            logits = capped(queries[:, :, part] @ keys[:, :, :seen].mT, softmax)
-            logits[..., shared:].masked_fill_(slots > positions[:, :, part, None], -torch.inf)
+            shared = min(max(int(own.min()), 0), seen)  # the keys that all of these probes see
+            logits = capped(queries[head][part] @ keys[head][:seen].T, softmax)
+            logits[:, shared:].masked_fill_(torch.arange(shared, seen, device=own.device) > own[:, None], -torch.inf)
             blocks = slice(segment.start // BLOCK, (segment.start + seen) // BLOCK)
-            weights[:, :, blocks, part] = logits.unflatten(3, (-1, BLOCK)).logsumexp(4).mT
+            weights[head][blocks, part] = logits.unflatten(1, (-1, BLOCK)).logsumexp(2).T
 
 
 def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
@@ -71,37 +74,45 @@ def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax,
     (batch, query_heads, tokens, _), group = tiles.q.shape, tiles.q.shape[1] // segment.k.shape[1]
     sides, held = [_in_blocks(x).flatten(0, 2) for x in (segment.k, segment.v)], -(-segment.k.shape[2] // BLOCK)
     # From here on, a row is one tile of one query head.
-    queries = pad(tiles.q, (0, 0, 0, -tokens % TILE)).reshape(-1, TILE, tiles.q.shape[3])
+    queries = pad(tiles.q, (0, 0, 0, -tokens % TILE)) if tokens % TILE else tiles.q
+    queries = queries.reshape(-1, TILE, queries.shape[3])
     rows, offsets = (torch.arange(n, device=queries.device) for n in (len(queries), TILE))
     heads = rows // (group * tiles.number)
     firsts = tiles.spans.flatten(0, 1)[heads, 0] + rows % tiles.number * TILE - segment.start
     picks, blocks = drawn.picks.flatten(0, 2), slots_of(drawn).flatten(0, 2) - segment.start // BLOCK
     counts, skipped = ((blocks >= 0) & (blocks < held)).sum(1), drawn.counts.flatten() - (blocks >= 0).sum(1)
 
-    def attend(own: Tensor, read: Tensor, is_read: Tensor, bias: Tensor) -> Partial:
-        """For some rows, over [rows, any] blocks. `bias` is [rows, 1 or TILE, their slots]."""
-        index = (heads[own, None] * held + torch.where(is_read, read, 0)).flatten()
-        k, v = (x.index_select(0, index).view(len(own), -1, x.shape[2]) for x in sides)
-        return _attend(queries[own], k, v, bias.where(is_read.repeat_interleave(BLOCK, 1)[:, None], HIDDEN), softmax)
+    def attend(own: slice, read: Tensor, bias: Tensor) -> Partial:
+        """For some of the sorted rows, over [rows, any] blocks. `bias` is [rows, 1 or TILE, their slots]."""
+        k, v = (x.index_select(0, read.flatten()).view(len(read), -1, x.shape[2]) for x in sides)
+        return _attend(queries.index_select(0, order[own]), k, v, bias, softmax)
 
     # Rows with about as many blocks go together, so that little of a product is padding.
-    (lengths, order), parts, done = counts.sort(descending=True, stable=True), [], 0
+    (lengths, order), done = counts.sort(descending=True, stable=True), 0
+    places, origins = torch.arange(max(int(lengths[0]), 1), device=rows.device), heads[order, None] * held
+    listed = picks[order[:, None], (skipped[order, None] + places).clamp(max=picks.shape[1] - 1)]
+    is_listed, firsts = places < lengths[:, None], firsts[order, None]
+    older = origins + torch.where(is_listed, (listed >> LEVEL_BITS) - segment.start // BLOCK, 0)
+    older_bias = torch.where(is_listed, -chance_of(listed).log(), HIDDEN)
+    near = firsts // BLOCK + offsets[: DIAGONAL if (firsts % BLOCK).any() else TILE // BLOCK]
+    near_bias = torch.where((near >= 0) & (near < held), 0, HIDDEN).repeat_interleave(BLOCK, 1)[:, None]
+    near, slots = origins + near.clamp(0, held - 1), torch.arange(near.shape[1] * BLOCK, device=rows.device)
+    # For each place in a block at which a tile may start.
+    causal = torch.where(slots > (offsets[:BLOCK, None] + offsets)[..., None], HIDDEN, 0).float()
+    out, lse = causal.new_empty(len(rows), TILE, segment.v.shape[3]), causal.new_empty(len(rows), TILE)
     while done < len(order):
-        places = torch.arange(max(int(lengths[done]), 1), device=queries.device)
-        own = order[done : (done := done + max(_elements(queries) // ((len(places) + DIAGONAL) * BLOCK * TILE), 1))]
-        listed = picks[own[:, None], (skipped[own, None] + places).clamp(max=picks.shape[1] - 1)]
-        bias = -chance_of(listed).log().repeat_interleave(BLOCK, 1)[:, None]
-        older = attend(own, (listed >> LEVEL_BITS) - segment.start // BLOCK, places < counts[own, None], bias)
-        near = firsts[own, None] // BLOCK + offsets[:DIAGONAL]
-        reach = (firsts[own, None] % BLOCK + offsets)[..., None]
-        bias = torch.where(torch.arange(DIAGONAL * BLOCK, device=reach.device) > reach, HIDDEN, 0).float()
-        parts.append(merge(older, attend(own, near, (near >= 0) & (near < held), bias)))
+        most = max(int(lengths[done]), 1)
+        own = slice(done, done := done + max(_elements(queries) // ((most + DIAGONAL) * BLOCK * TILE), 1))
+        far = attend(own, older[own, :most], older_bias[own, None, :most].repeat_interleave(BLOCK, 2))
+        bias = causal.index_select(0, firsts[own, 0] % BLOCK).add_(near_bias[own])
+        both = merge(far, attend(own, near[own], bias))
+        out.index_copy_(0, order[own], both.out)
+        lse.index_copy_(0, order[own], both.lse)
 
-    def as_queries(x: list[Tensor]) -> Tensor:
-        return torch.cat(x)[order.argsort()].view(batch, query_heads, -1, *x[0].shape[2:])[:, :, :tokens]
-
-    found = Partial(as_queries([x.out for x in parts]), as_queries([x.lse for x in parts]))
-    return merge(total if segment.start else Partial(total.lse.new_zeros(()), total.lse), found)
+    found = Partial._make(x.view(batch, query_heads, -1, *x.shape[2:])[:, :, :tokens] for x in (out, lse))
+    if segment.start:
+        return merge(total, found)
+    return found if softmax.sink_logits is None else merge(Partial(total.lse.new_zeros(()), total.lse), found)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, softmax: Softmax) -> Partial:
