@@ -7,6 +7,8 @@ TORCH := torch==2.13.0
 # Triton is for Linux. Its interpreter, in this version, needs NumPy below 2.4.
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# The cases that take Triton's interpreter longest. They run with the kernels' other slow checks.
+INTERPRETED := triton and (test_kernels.py or test_pooled.py or test_compress.py) or test_the_kernels_evict_alike
 RENDER := PYTHONPATH=benchmarks $(BIN)/python -m report.render
 
 .PHONY: demo lint docs bench bench-kvpress bench-kvpress-facts bench-llama-cpp bench-ruler figures figures-render
@@ -17,10 +19,11 @@ demo: $(VENV)/.ready
 		"Question about the text above: what is the name of the rich young man who has rented Netherfield Park?"
 
 test: $(VENV)/.ready
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -k "not ($(INTERPRETED))"
 
-# The kernels, compiled for GPUs and CPUs other than this machine's.
+# The kernels at length: interpreted in many shapes, and compiled for GPUs and CPUs other than this machine's.
 test-targets: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) -k "$(INTERPRETED)" tests/ops tests/eviction
 	$(BIN)/python $(PYTEST) tests/targets
 
 lint: $(VENV)/.ready

@@ -178,8 +178,8 @@ def test_an_early_refusal_does_not_wait_for_torch(tmp_path):
 def test_bench_prints_json_or_tables(command):
     code, out, _ = command("bench", "--small", "--json")
     results = json.loads(out)
-    suites = "attention lengths uneven drafts heads writes memory generate million sparse load mla paging throughput"
-    suites += " compress switch video"
+    suites = "attention lengths uneven drafts heads writes memory generate million sparse load mla indexer paging"
+    suites += " throughput compress switch video"
     assert (code, list(results)) == (0, ["machine", *suites.split()])
     assert results["machine"]["torch"] == torch.__version__
     assert all(row["speedup"] == row["peer_us"] / row["attend_us"] for row in results["attention"])
