@@ -17,7 +17,7 @@ from kvfold.layer.stores import pinned_memory
 from kvfold.ops import pages
 from kvfold.ops.attention import attend
 from kvfold.ops.pooled import PagedSketch, sketch_fields
-from kvfold.ops.state import Bounds, Chunk, FlatKeys, Ragged, Sequences, Softmax, Spec
+from kvfold.ops.state import Bounds, Chunk, FlatKeys, Ragged, Sequences, Softmax, Spec, Turn
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -90,6 +90,13 @@ def sparse_prefill(dtype, dim, **options):
     write(kvfold.KVLayer(prefill=kvfold.SparsePrefill(256)), dtype, dim, 1200, **options)
 
 
+def misfit(dtype, dim):
+    layer, keys = kvfold.KVLayer("int4", Static(512)), torch.zeros(1, 2, 40, dim, dtype=dtype)
+    layer.allocate(1, 2, dim, dtype=dtype)
+    chunk = Chunk(keys.repeat(1, 4, 1, 1), keys, keys)
+    layer.operations.misfit(*layer.store.view(), chunk, Turn(2000, torch.ones(dim // 2), False))
+
+
 def main(capability):
     torch.empty_like = torch.zeros_like  # no kernel runs, and some results serve as indices
     compiled = compile_instead_of_launching(capability)
@@ -124,6 +131,7 @@ def main(capability):
         sparse_prefill(dtype, dim, **capped if capability == 80 else {})
     if capability == 90:
         flat_batch()
+        misfit(BF16, 128)
     if capability != 120:
         keys = torch.zeros(1, 2, 80, 128, dtype=BF16)
         kvfold.ops.load("triton").apply_rope(keys, torch.zeros(1, 2, 80), torch.ones(64), False)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from kvfold import Growable, KVLayer, Paged, Pool, Ring, Sparse, Static, Streaming
+from kvfold import Growable, KVLayer, Paged, Pool, Ring, Rotary, Sparse, Static, Streaming, ops
+from kvfold.ops.state import GAIN, MEAN, Chunk, Turn
 from oracle import DEVICE, relative_error
 
 
@@ -55,3 +56,26 @@ def test_statistics_that_fit_stay_and_steps_are_not_looked_at():
     for count in (1, 16):
         stepping(*text(count))
     assert fitting.store.refits == stepping.store.refits == 0
+
+
+@pytest.mark.parametrize(
+    ("dim", "pairs", "interleaved", "counts"),
+    [(32, 0, False, None), (128, 64, False, None), (24, 5, True, [300, 40, 16]), (512, 20, False, [0, 17, 300])],
+)
+def test_the_misfit_is_the_error_of_a_sample_over_the_least(backend, dim, pairs, interleaved, counts):
+    layer, rotary = KVLayer("int4", backend="reference"), Rotary(0.5 ** torch.arange(pairs), interleaved)
+    q, k = (torch.randn(3, 300, heads, dim, device=DEVICE).transpose(1, 2) for heads in (6, 2))
+    layer.append(k, k, torch.arange(300, device=DEVICE) < torch.tensor([[300], [100], [60]], device=DEVICE), q=q)
+    q, k = (x * torch.randn(dim, device=DEVICE).exp() + 1 for x in (q, k))
+    chunk = Chunk(q, k, k, counts and torch.tensor(counts, device=DEVICE))
+    turn = Turn(5000, torch.tensor(rotary.frequencies, device=DEVICE), interleaved) if pairs else None
+    found, steps = ops.load(backend).misfit(*layer.store.view(), chunk, turn), torch.arange(256, device=DEVICE)
+
+    wanted = torch.ones(3, 2, device=DEVICE)  # the last row is too short to have statistics
+    for row, count in enumerate((counts or [300] * 3)[:2]):
+        stats, picks = layer.store.tensors["frame"][row, :, :, None], steps * count // 256
+        keys = (rotary.apply(k[row][:, picks], steps * 5000 // 256) - stats[:, MEAN]) / stats[:, GAIN]
+        a, b = keys.norm(dim=1), (q[row][:, picks].reshape(2, -1, dim) * stats[:, GAIN]).norm(dim=1)
+        wanted[row] = torch.cosine_similarity(a, b) ** -2 if count > 16 else 1
+    assert wanted.max() > 1.5
+    torch.testing.assert_close(found, wanted, atol=0, rtol=1e-3)

@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense", "digest"}
 SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
 SPARSE = {"sample", "scan", "drawn", "sketch", "probe", "choose", "blocks", "pooled_sample", "pooled_scan", "pooled"}
+HOPPER = {"unpack_flat", "misfit"}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
@@ -22,7 +23,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
-    wanted = STEPS if capability == 120 else STEPS | SCORES | SPARSE | {"fetch" if capability < 90 else "unpack_flat"}
+    wanted = STEPS if capability == 120 else STEPS | SCORES | SPARSE | ({"fetch"} if capability < 90 else HOPPER)
     assert {name for name, *_ in kernels} == {f"{name}_kernel" for name in wanted}
     most = (227 if capability == 90 else 99) * 1024
     assert all(int(shared) <= most and int(size) > 0 for _, shared, size, _ in kernels)

@@ -388,7 +388,7 @@ class KVLayer(nn.Module):
                     writing.count(self, chunk, tokens, is_recording)
             else:
                 tokens_after = prompt.tokens_after if prompt else 0
-                inspection = inspect_write(store, chunk, tokens_after, is_recording) if write_kv else None
+                inspection = inspect_write(store, backend, chunk, tokens_after, is_recording) if write_kv else None
                 out = kind.attend(*call, False, sparsity).out
                 if write_kv:
                     writing.store_chunk(self, chunk, tokens, overflows, is_recording, tokens_after, inspection)
@@ -407,7 +407,7 @@ class KVLayer(nn.Module):
         with ops.running_on(spec.device):
             chunk = padding.compact(q, k, v, valid)
             overflows = writing.reserve(self, spec, chunk, tokens, is_recording)
-            inspection = inspect_write(self.store, chunk, 0, is_recording)
+            inspection = inspect_write(self.store, self.operations, chunk, 0, is_recording)
             writing.store_chunk(self, chunk, tokens, overflows, is_recording, inspection=inspection)
 
     def update_eagerly(self, k: Tensor, v: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

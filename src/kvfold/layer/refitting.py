@@ -1,8 +1,4 @@
-"""Measure the quantization statistics again when a long write's keys do not fit those of the first tokens.
-
-The error of a logit is about proportional to |(k - mean) / gain| |q gain|. Where statistics fit, the two vectors have
-their power in the same channels, which makes the product least. After a start such as a run of zeros, they do not.
-"""
+"""Measure the quantization statistics again when a long write's keys do not fit those of the first tokens."""
 
 from typing import NamedTuple
 
@@ -10,15 +6,15 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..ops.addresses import counts_of, lengths_of, quantized_end
-from ..ops.reference import stats
+from ..ops.addresses import lengths_of
+from ..ops.reference import fit, stats
 from ..ops.reference.store import blocks, pack
-from ..ops.state import GAIN, HORIZON, MAX_DECODE_TOKENS, MEAN, QUERY_POWER, Chunk
+from ..ops.state import GAIN, MAX_DECODE_TOKENS, MEAN, QUERY_POWER, Chunk, Turn
 from . import reading
+from .forecast import turn_over
 from .stores.base import Store
 from .transaction import changing
 
-SAMPLED = 256  # tokens of a write, and of the history
 # Looking waits for the device, so a write is not looked at if the history is this many times as long.
 LEAST_SHARE = 64
 # In squared error: so many times the least calls for a closer look, and a refit must give so many times less.
@@ -26,41 +22,25 @@ SUSPECT, WORTH = 3.0, 2.0
 
 
 class Inspection(NamedTuple):
-    """How well each head's statistics fit a sample of a write."""
+    """How well each head's statistics fit a write."""
 
-    keys: Tensor  # [batch, heads, SAMPLED, dim]
-    query_power: Tensor  # [batch, heads, dim]
-    error: Tensor  # [batch, heads], as is the next
-    is_suspect: Tensor
-    any_suspect: Tensor  # on the host, once `copied` has passed
+    misfit: Tensor  # [batch, heads]; on the host, once `copied` has passed
     copied: torch.cuda.Event | None
+    turn: Turn | None
 
 
-@torch.no_grad()
-def inspect_write(store: Store, chunk: Chunk, tokens_after: int, is_recording: bool) -> Inspection | None:
+def inspect_write(
+    store: Store, backend: ops.Backend, chunk: Chunk, tokens_after: int, is_recording: bool
+) -> Inspection | None:
     """Start to check a write, if it is due. Do so before it attends, so the device has work while `refit` waits."""
     if not _is_due(store, chunk) or is_recording or ops.is_transformed():
         return None
-    (storage, sequences), q, k = store.view(), chunk.q, chunk.k
-    assert storage.quant_stats is not None and q is not None and k is not None
-    kv = storage.spec
-    if (counts := counts_of(chunk)) is None:
-        picks = _spread_below(chunk.tokens, k.device)
-        k, q = (x.index_select(2, picks).float() for x in (k, q))
-    else:
-        k, q = (x.take_along_dim(_spread(counts[:, :1])[..., None], 2).float() for x in (k, q))
-    if tokens_after >= HORIZON and store.rotary is not None:  # as in `forecast`, they stand for the rest of the prompt
-        k = store.rotary.apply(k, _spread_below(tokens_after, k.device))
-    query_power = q.square_().unflatten(1, (kv.heads, -1)).sum((2, 3))
-    keys, queries = _powers(k, query_power, storage.quant_stats[..., : kv.k.dim])
-    error = keys.sum(2) * queries.sum(2)
-    is_checked = quantized_end(kv, sequences) > kv.sinks
-    if counts is not None:
-        is_checked = is_checked & (counts > MAX_DECODE_TOKENS)
-    is_suspect = is_checked[..., 0] & (error > SUSPECT * (keys * queries).sqrt().sum(2).square())
-    any_suspect = is_suspect.any().to("cpu", non_blocking=k.is_cuda)
-    copied = torch.cuda.current_stream(k.device).record_event() if k.is_cuda else None
-    return Inspection(k, query_power, error, is_suspect, any_suspect, copied)
+    with torch.no_grad():
+        misfit = backend.misfit(*store.view(), chunk, turn := turn_over(store, tokens_after))
+    on_host = misfit.to("cpu", non_blocking=misfit.is_cuda)
+    return Inspection(
+        on_host, torch.cuda.current_stream(misfit.device).record_event() if misfit.is_cuda else None, turn
+    )
 
 
 def _is_due(store: Store, chunk: Chunk) -> bool:
@@ -73,28 +53,29 @@ def _is_due(store: Store, chunk: Chunk) -> bool:
 
 
 @torch.no_grad()
-def refit(store: Store, backend: ops.Backend, inspection: Inspection) -> None:
+def refit(store: Store, backend: ops.Backend, chunk: Chunk, inspection: Inspection) -> None:
     """Where a head's statistics do not fit the write, measure its old and new keys, and pack the old ones again."""
-    k, query_power, error, is_suspect, any_suspect, copied = inspection
+    misfit, copied, turn = inspection
     if copied is not None:
         copied.synchronize()
-    if not any_suspect:
+    if not (is_suspect := misfit > SUSPECT).any():
         return
 
+    k, query_power = fit.sample(chunk, turn)
     storage, sequences = store.view()
     assert storage.quant_stats is not None
     kv, lengths, old = storage.spec, lengths_of(sequences), storage.quant_stats[..., : storage.spec.k.dim]
     positions = reading.held_positions(store)
     positions = torch.where(positions >= kv.sinks, positions, -1)
-    sampled = positions.gather(2, _spread(positions.argmax(2, keepdim=True) + 1))
+    sampled = positions.gather(2, fit.spread(positions.argmax(2, keepdim=True) + 1, k.device))
     earlier = backend.unpack_side(storage, sequences, sampled, torch.float32, True)
     new_stats = storage.quant_stats.clone()
     new = new_stats[..., : kv.k.dim]
     new[:, :, QUERY_POWER] = sum(_shares(x) for x in (query_power, old[:, :, QUERY_POWER]))
     both = [(earlier, sampled >= 0), (k, torch.ones_like(sampled).bool())]
     new[:, :, MEAN], new[:, :, GAIN] = stats.measure(both, new)
-    keys, queries = _powers(k, query_power, new)
-    is_better = is_suspect & (error > WORTH * keys.sum(2) * queries.sum(2))
+    old_error, new_error = (_error(*fit.powers(k, query_power, x)) for x in (old, new))
+    is_better = is_suspect.to(k.device) & (old_error > WORTH * new_error)
     if not is_better.any() or not store.own_slots(is_better):
         return
 
@@ -109,20 +90,8 @@ def refit(store: Store, backend: ops.Backend, inspection: Inspection) -> None:
         store.refits += 1
 
 
-def _spread(counts: Tensor) -> Tensor:
-    """Return `SAMPLED` indices, evenly below each of the [batch, heads, 1] counts."""
-    return torch.arange(SAMPLED, device=counts.device) * counts // SAMPLED
-
-
-def _spread_below(count: int, device: torch.device) -> Tensor:
-    """The same for a count that the host knows, in fewer launches."""
-    return torch.arange(0, SAMPLED * count, count, device=device) // SAMPLED
-
-
-def _powers(k: Tensor, query_power: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each channel's power in the keys and in the queries, as these statistics scale them."""
-    squared_gain = measured[:, :, GAIN].square()
-    return (k - measured[:, :, MEAN, None]).square_().sum(2) / squared_gain, query_power * squared_gain
+def _error(key_power: Tensor, query_power: Tensor) -> Tensor:
+    return key_power.sum(2) * query_power.sum(2)
 
 
 def _shares(power: Tensor) -> Tensor:

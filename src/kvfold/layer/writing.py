@@ -183,7 +183,7 @@ def store_chunk(
     """Store a write, after `reserve`. `tokens_after` more of its prompt are known to follow."""
     store, backend = layer.store, layer.operations
     if inspection is not None:
-        refitting.refit(store, backend, inspection)
+        refitting.refit(store, backend, chunk, inspection)
     if overflows:
         evict(layer, chunk, tokens_after)
     elif tokens:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .blocks import Segment, Tiles
 from .pooled import PagedSketch, PooledDraw
 from .sketch import Buffer, Draw, Fetched, Sketch
-from .state import Attended, Bounds, Chunk, FlatKeys, Partial, QueryRing, Sequences, Softmax, Spec, Storage
+from .state import Attended, Bounds, Chunk, FlatKeys, Partial, QueryRing, Sequences, Softmax, Spec, Storage, Turn
 
 
 class Backend(Protocol):
@@ -48,6 +48,12 @@ class Backend(Protocol):
 
     def store(self, storage: Storage, sequences: Sequences, chunk: Chunk, bounds: Bounds) -> None:
         """Pack the chunk's real tokens into the slots after each length. A head that would pass a limit takes none."""
+
+    def misfit(self, storage: Storage, sequences: Sequences, chunk: Chunk, turn: Turn | None) -> Tensor:
+        """Estimate a chunk's squared error of logits under each head's statistics, as a multiple of the least possible.
+
+        Returns fp32 [sequences, heads], with 1 for a head that has no statistics yet or that gets only a few tokens.
+        """
 
     def store_sketched(
         self, storage: Storage, sequences: Sequences, sketch: PagedSketch, chunk: Chunk, bounds: Bounds

@@ -33,6 +33,8 @@ HORIZON = 1024
 INSETS = (0.1, 0.6)
 # No channel's power counts as less than this share of the typical channel's.
 POWER_FLOOR = 1e-4
+# The tokens of a write that show whether the statistics fit it.
+MISFIT_SAMPLE = 256
 
 
 class Coding(NamedTuple):
@@ -196,6 +198,14 @@ class Attended(NamedTuple):
 
     out: Tensor  # [sequences, query heads, tokens, value dim]
     lse: Tensor | None  # fp32 [sequences, query heads, tokens], sink logits included
+
+
+class Turn(NamedTuple):
+    """Lets a sample of keys stand for the `tokens` that follow, by turning it with RoPE to positions among those."""
+
+    tokens: int
+    frequencies: Tensor  # fp32 [pairs], at least one
+    interleaved: bool
 
 
 class QueryRing(NamedTuple):

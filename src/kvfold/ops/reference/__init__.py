@@ -6,6 +6,7 @@ from .compact import compact
 from .digest import digest
 from .draw import draw
 from .fetch import fetch
+from .fit import misfit
 from .pooled import draw_pooled, store_sketched
 from .remember import remember
 from .rope import apply_rope
@@ -30,6 +31,7 @@ __all__ = [
     "encode_sketch",
     "fetch",
     "last_similar",
+    "misfit",
     "peak_weights",
     "probe_blocks",
     "received",

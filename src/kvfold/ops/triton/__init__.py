@@ -9,6 +9,7 @@ from .digest import digest
 from .draw import draw
 from .drawn import step_drawn
 from .fetch import fetch
+from .fit import misfit
 from .peaks import peak_weights
 from .pooled_draw import draw_pooled
 from .pooled_step import step_pooled
@@ -38,6 +39,7 @@ __all__ = [
     "encode_sketch",
     "fetch",
     "last_similar",
+    "misfit",
     "peak_weights",
     "probe_blocks",
     "received",
