@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from ... import ops
 from ...data import needles
@@ -27,6 +27,7 @@ from ...hf import enable
 from ...hf.cache.cache_layer import ModelLayer
 from ...layer import Sparse, SparsePrefill
 from ...ops.blocks import BLOCK, TILE
+from ..accuracy.long_facts import load
 from ..common.decoding import Clock, between, mark
 from ..common.models import random_llama
 from ..common.timing import Row, now, require_close
@@ -62,9 +63,8 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
 def measure_trained(
     name: str, device: torch.device, tokens: int, ways: Sequence[Way], answer: int = 0, repeats: int = 1,
 ) -> Iterator[Row]:  # fmt: skip
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    novel = needles.built_in(AutoTokenizer.from_pretrained(name), "prose")
+    model, tokenizer = load(name, device)
+    novel = needles.built_in(tokenizer, "prose")
     ids = torch.tensor([novel], device=device)[:, :tokens]
     for row in compare(model, ids, ways, answer, repeats):
         yield {"model": name.rstrip("/").rpartition("/")[2]} | row
