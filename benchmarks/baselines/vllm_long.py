@@ -7,6 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from kvfold import data
+from kvfold.bench.accuracy.long_facts import make_documents
 from kvfold.data import needles
 from kvfold.hf.eval.evaluate import STEPS
 
@@ -38,15 +39,10 @@ class Texts(NamedTuple):
 
 def texts_of(model: str, shapes: Shapes) -> Texts:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    texts = {kind: needles.built_in(tokenizer, kind) for kind in data.KINDS}
-    facts = [
-        needles.plant(
-            tokenizer, {kind: text}, shapes.documents, shapes.prompt, 0 if text is None else shapes.steps,
-            questions=shapes.questions, within=shapes.context,
-        )
-        for kind, text in texts.items()
-    ]  # fmt: skip
-    real = {kind: text for kind, text in texts.items() if text is not None}
+    facts = make_documents(
+        tokenizer, shapes.prompt, shapes.context, shapes.documents, data.KINDS, 0, shapes.steps, shapes.questions
+    )
+    real = {kind: text for kind in data.KINDS if (text := needles.built_in(tokenizer, kind)) is not None}
     many = needles.plant(tokenizer, real, shapes.requests // len(real), shapes.prompt, 0, questions=1)
     return Texts(facts, many.prompts.tolist())
 

@@ -14,6 +14,7 @@ from ... import data
 from ...data.needles import Documents
 from ...hf import calibrate, for_model
 from ...hf.eval import runner
+from ...hf.model.config import ModelInfo
 from ..common.timing import Row, now
 from .documents import SMOLLM2
 from .long_facts import SMOLLM3, load, make_documents
@@ -35,7 +36,8 @@ def measure_model(
 ) -> Iterator[Row]:  # fmt: skip
     """Yield a row for the full cache, which has the profile's time, and one for each limit."""
     model, tokenizer = load(name, device)
-    batches = [x.to(device) for x in make_documents(model, tokenizer, prompt, documents, kinds, seed=0)]
+    context = ModelInfo(model).text.max_position_embeddings
+    batches = [x.to(device) for x in make_documents(tokenizer, prompt, context, documents, kinds)]
     about: Row = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights}
     about |= {"prompt": batches[0].prompts.shape[1], "questions": sum(x.facts.shape[:2].numel() for x in batches)}
 

@@ -52,8 +52,8 @@ def measure_model(
         weights: What the rows should say of weights that are not the published ones, such as "rounded to 5.6 bits".
     """
     model, tokenizer = load(name, device)
-    chosen = choose(ModelInfo(model), settings, prompt, device)
-    batches = make_documents(model, tokenizer, prompt, documents, kinds, seed)
+    chosen = choose(info := ModelInfo(model), settings, prompt, device)
+    batches = make_documents(tokenizer, prompt, info.text.max_position_embeddings, documents, kinds, seed, STEPS)
     profile = calibrate(model, tokenizer=tokenizer) if any(x.takes_profile for x in chosen) else None
     rows = compare(model, chosen, batches, profile, progress=True)
     about = {"model": name.rstrip("/").rpartition("/")[2], "weights": weights, "seed": seed}
@@ -77,12 +77,15 @@ def load(name: str, device: torch.device) -> tuple[Any, Any]:
 
 
 def make_documents(
-    model: Any, tokenizer: Any, prompt: int, count: int, kinds: Sequence[str], seed: int
-) -> list[needles.Documents]:
-    """Return a batch of `count` documents for each kind."""
-    context, batches = ModelInfo(model).text.max_position_embeddings, []
+    tokenizer: Any, prompt: int, context: int, count: int, kinds: Sequence[str], seed: int = 0, steps: int = STEPS,
+    questions: int = len(needles.NAMES),
+) -> list[needles.Documents]:  # fmt: skip
+    """Return a batch of `count` documents for each kind, which fit in `context` tokens with steps and questions."""
+    batches = []
     for kind in kinds:
         text = needles.built_in(tokenizer, kind)
-        steps = 0 if text is None else STEPS
-        batches.append(needles.plant(tokenizer, {kind: text}, count, prompt, steps, seed=seed, within=context))
+        own = 0 if text is None else steps
+        batches.append(
+            needles.plant(tokenizer, {kind: text}, count, prompt, own, questions=questions, seed=seed, within=context)
+        )
     return batches
