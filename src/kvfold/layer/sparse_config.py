@@ -47,7 +47,7 @@ class Sparse:
 
     def budget_at(self, tokens: int) -> int:
         """Return the budget of a sequence of so many tokens."""
-        return self.budget or AUTO_BUDGET + (tokens >> AUTO_SHIFT)
+        return (self.budget or AUTO_BUDGET) + (tokens >> self.shift)
 
     @property
     def shift(self) -> int:
