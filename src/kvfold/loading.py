@@ -10,6 +10,7 @@ from .cache import Cache, restore_layer
 from .errors import CacheError
 from .formats import Format
 from .io import files
+from .layer.out_of_memory import explaining_out_of_memory
 from .layouts import Pool, by_layer
 from .policies import Policy
 from .video import ChunkCache
@@ -49,7 +50,8 @@ def load(
         With a `model`, the cache as `for_model` made it, on the model's devices. Else a `Cache` or `video.ChunkCache`.
     """
     _require_arguments(policy, pool, device, backend)
-    with files.reading(path) as saved:
+    advice = f"Cannot load {path}: there is not enough memory. Free some, or load it on another device."
+    with explaining_out_of_memory(lambda: advice), files.reading(path) as saved:
         if "profile" in saved.description:
             raise CacheError("It is a profile, not a saved cache. Open it with kvfold.Profile.load.")
         is_video = "video" in saved.description

@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 
 import kvfold
+from interrupts import RunningOut
 from kvfold import Auto, CacheError, Growable, KeyDiff, Paged, Pool, Profile, SnapKV
-from kvfold.compat.torch import TorchDispatchMode
 from kvfold.hf.compression import kvzip
 from kvfold.hf.model.inputs import CACHE
 from models import HYBRID, MIXED, assert_same_run, eager, prompt, run, tiny
@@ -458,21 +458,6 @@ def test_replays_equal_eager_steps_on_uneven_heads(way):
     ours = run(functools.partial(kvfold.generate, model), question, cache, new=150)
     assert_same_run(ours, run(model.generate, question, twin, new=150), 0)
     assert cache.replays == 148 and cache.captures <= (3 if way == "compress" else 1)
-
-
-class RunningOut(TorchDispatchMode):
-    """Counts the operations that allocate, and fails the one `at`."""
-
-    def __init__(self, at=None):
-        super().__init__()
-        self.at, self.count = at, 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(x.alias_info is None and "Tensor" in str(x.type) for x in op._schema.returns):
-            self.count += 1
-            if self.count == self.at:
-                raise torch.OutOfMemoryError
-        return op(*args, **kwargs or {})
 
 
 def test_running_out_of_memory_at_the_end_leaves_a_pooled_cache_as_it_was(monkeypatch):

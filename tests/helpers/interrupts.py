@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import kvfold
+from kvfold.compat.torch import TorchDispatchMode
 
 WATCHED = str(Path(kvfold.__file__).parent)
 
@@ -34,3 +35,18 @@ def interrupting(action, at=None, error=KeyboardInterrupt):
         finally:
             sys.settrace(previous)
     return times
+
+
+class RunningOut(TorchDispatchMode):
+    """Counts the operations that allocate, and fails the one `at`."""
+
+    def __init__(self, at=None):
+        super().__init__()
+        self.at, self.count = at, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(x.alias_info is None and "Tensor" in str(x.type) for x in op._schema.returns):
+            self.count += 1
+            if self.count == self.at:
+                raise torch.OutOfMemoryError
+        return op(*args, **kwargs or {})

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import kvfold
+from interrupts import RunningOut
 from kvfold import Cache, CacheError, Format, Growable, KVLayer, Ring, Static
-from kvfold.io import checksum, header
+from kvfold.io import checksum, files, header
 from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
 from oracle import DEVICE, assert_close, tokens
 
@@ -244,3 +245,19 @@ def test_version_2_files_still_open():
         if layer.policy is not None:
             out = torch.cat([layer(*(wanted[name][:, :, t : t + 1] for name in "qkv")) for t in range(8)], 2)
             torch.testing.assert_close(out, wanted[f"{index}.out"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_load_that_runs_out_of_memory_says_so_and_gives_its_pages_back(path):
+    model, pool = tiny(), kvfold.Pool(40, 16)
+    model(**prompt(90), past_key_values=(cache := kvfold.for_model(model, "int4")))
+    cache.save(path)
+    kept = kvfold.load(path, model, pool=pool)  # a first call makes some tensors only once
+    with RunningOut() as counting:
+        kvfold.load(path, model, pool=pool)
+    with RunningOut() as mapping, files.reading(path):  # which only makes views of the file
+        free = pool.free
+    for at in range(mapping.count + 2, counting.count + 1, 7):
+        with pytest.raises(CacheError, match=r"Cannot load .*memory"), RunningOut(at):
+            kvfold.load(path, model, pool=pool)
+        assert pool.free == free
+    torch.testing.assert_close(kvfold.load(path, model, pool=pool).read(0), kept.read(0), atol=0, rtol=0)
