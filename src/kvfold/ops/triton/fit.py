@@ -13,8 +13,8 @@ from .launching import launch
 from .stats import GAIN, MEAN, load_row
 
 SAMPLE, MAX_DECODE_TOKENS = tl.constexpr(names.MISFIT_SAMPLE), tl.constexpr(names.MAX_DECODE_TOKENS)
-# The elements that a program loads at once.
-ELEMENTS = tl.constexpr(2**17 if INTERPRETED else 2**13)
+# The elements that a program loads at once. With more, it spills registers.
+ELEMENTS = tl.constexpr(2**17 if INTERPRETED else 2**12)
 
 
 def misfit(storage: Storage, sequences: Sequences, chunk: Chunk, turn: Turn | None) -> Tensor:
