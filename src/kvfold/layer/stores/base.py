@@ -14,6 +14,7 @@ from ...errors import CacheError
 from ...eviction.evictor import Description
 from ...eviction.moving import View
 from ...formats import Format, Rotary
+from ...formats.stats import neutral_stats
 from ...layouts import Geometry, Layout
 from ...ops.sketch import Buffer, first_drawn
 from ...ops.state import NO_LIMIT, Bounds
@@ -236,7 +237,7 @@ class Store(ABC):
 
     def forget_stats(self, rows: Sequence[int] | None) -> None:
         if (stats := self.tensors.get("frame")) is not None and self.spec is not None:
-            neutral = buffers.allocate({"frame": (stats.shape[2:], stats.dtype)}, self.spec, self.rotary)["frame"]
+            neutral = neutral_stats(self.spec.kv.k.dim, self.spec.kv.v.dim, self.rotary, self.spec.device)
             stats[slice(None) if rows is None else list(rows)] = neutral
 
     def pick_rows(self, rows: Tensor) -> None:
