@@ -1,6 +1,7 @@
 """`prefill=` in a model: which of a call's writes are sparse, and what it works with."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +52,20 @@ def test_a_padded_batch_gives_each_row_what_it_gets_alone(family, changes, layer
         own = {name: x[row, None, -length:] for name, x in inputs.items()}
         alone = run(model.generate, own, kvfold.for_model(model, "exact", prefill=SMALL), 1).logits[0]
         torch.testing.assert_close(together[row], alone[0], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "depths"), [("llama", {}, [1 / 4, 3 / 4]), ("qwen3_next", HYBRID, [7 / 8])]
+)
+def test_a_layers_depth_counts_all_of_the_models_layers_in_a_fork_and_a_file_too(family, changes, depths, tmp_path):
+    model, inputs = tiny(family, **changes | LONG), prompt(1300)
+    cache = kvfold.for_model(model, "exact", prefill=SMALL)
+    model(inputs["input_ids"][:, :9], past_key_values=cache)
+    cache.save(tmp_path / "cache")
+    for own in (cache.fork(), kvfold.load(tmp_path / "cache", model)):
+        with mock.patch.object(sparse_prefill, "attend_sparsely", wraps=sparse_prefill.attend_sparsely) as attend:
+            run(model.generate, inputs, own, 1)
+        assert [call.args[6].depth for call in attend.call_args_list] == depths
 
 
 @torch.no_grad()

@@ -154,8 +154,31 @@ def test_queries_that_each_attend_a_block_of_their_own_get_the_whole_budget(back
     (layer := KVLayer(prefill=SparsePrefill(2048), backend="reference")).append(*cut((k, v), 0, 4096))
     layer._backend = backend
     older = drawing(layer, *cut((q, k, v), 4096, 4224), prompt=PromptChunk(256))[1][0, 0, 0, 1:56]
-    # The probes' own eight blocks are certain, and the other 24 of the budget are spread over all.
-    assert (older == 1).sum() == 8 and 26 <= (older > 0).sum() <= 32 and older[older > 0].min() > 0.4
+    # The probes' own four blocks are certain, and the other 28 of the budget are spread over all.
+    assert (older == 1).sum() == 4 and 26 <= (older > 0).sum() <= 32 and older[older > 0].min() > 0.4
+
+
+def test_a_tile_whose_probes_see_nothing_far_reads_what_its_neighbours_suggest(backend):
+    q, k, v = tokens(4352, heads=(1, 1), dim=64)
+    q[0, 0, 4096:] = 4 * k[0, 0, 0]  # all weight is on the first key
+    (layer := KVLayer(prefill=SparsePrefill(2048), backend="reference")).append(*cut((k, v), 0, 4096))
+    layer._backend = backend
+
+    def second_tile():
+        chances = drawing(layer.fork(), *cut((q, k, v), 4096, 4352), prompt=PromptChunk(256))[1]
+        return (chances[0, 0, 1, 1:58] > 0).sum()
+
+    assert second_tile() <= 1
+    q[0, 0, 4096:4224] = 4 * k[0, 0, 70 : 70 + 27 * 128 : 27]
+    assert 28 <= second_tile() <= 35
+
+
+@pytest.mark.parametrize(("depth", "blocks"), [(None, 16), (0.01, 2), (1 / 3, 28.4), (0.7, 12.1), (1, 2)])
+def test_the_middle_layers_get_the_most_of_the_budget(depth, blocks):
+    q, k, v = tokens(6400, heads=(8, 1))
+    (layer := KVLayer(prefill=SparsePrefill(1024))).append(*cut((k, v), 0, 6272))
+    chances = drawing(layer, 0 * q[:, :, 6272:], *cut((k, v), 6272, 6400), prompt=PromptChunk(256, depth=depth))[1]
+    assert (chances[..., 1:90] > 0).sum(3).double().mean() == pytest.approx(blocks, rel=0.07, abs=0.5)
 
 
 def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend):
@@ -166,10 +189,9 @@ def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backe
     check_prefill(layer, *cut((q, k, v), 1280, 1408), prompt=PromptChunk(256))
 
 
-@pytest.mark.parametrize(("length", "probes"), [(2**17, 8), (2**17 + 1, 4), (2**18 + 1, 2), (2**21, 2)])
-def test_probes_thin_out_as_the_prompt_grows(length, probes, monkeypatch):
-    monkeypatch.setattr("kvfold.ops.sparse_prefill.PROBED_LENGTH", 2**17 * 1536 // length)
-    (layer := KVLayer(prefill=SMALL)).append(*tokens(1136, heads=(1, 1))[1:])
+@pytest.mark.parametrize(("length", "probes"), [(2048, 4), (2049, 2)])
+def test_probes_thin_out_past_eight_budgets(length, probes):
+    (layer := KVLayer(prefill=SMALL)).append(*tokens(length - 400, heads=(1, 1))[1:])
     with mock.patch.object(layer.operations, "probe_blocks", wraps=layer.operations.probe_blocks) as probe:
         check_prefill(layer, *tokens(400, heads=(1, 1)))
     assert probe.call_args.args[0].probes == probes

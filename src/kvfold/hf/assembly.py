@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from ..layer import KVLayer
+from ..ops.blocks import depth_of
 from .attention import indexer, mla, patching
 from .cache.cache_layer import ModelLayer
 from .cache.encoder_decoder import EncoderDecoderModelCache
@@ -24,7 +25,7 @@ def make_cache(info: ModelInfo, layers: Sequence[KVLayer], max_tokens: int | Non
         stock, own = all_layers[index], (state, place, window, info.uses(index), is_chunked)
         is_hybrid = recurrent.is_recurrent(stock)
         all_layers[index] = HybridLayer(stock.number_of_states, *own) if is_hybrid else ModelLayer(*own)
-        all_layers[index].is_indexed = info.is_indexed
+        all_layers[index].is_indexed, all_layers[index].depth = info.is_indexed, depth_of(index, len(info.types))
     if count := info.index_layers:
         for index, keys_index in zip(info.attention[:count], info.attention[count:], strict=True):
             all_layers[index].index_layer = all_layers[keys_index]

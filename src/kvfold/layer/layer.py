@@ -432,10 +432,10 @@ class KVLayer(nn.Module):
         store, seed, tokens, sketch, prefill = self.store, self.index or 0, chunk.tokens, None, None
         if store.sparse is not None and tokens == 1 and prompt is None:
             sketch = sparse_index.sketch_for_step(store, backend, seed, is_recording)
-        tokens_after, is_dense = prompt or PromptChunk()
+        tokens_after, is_dense, depth = prompt or PromptChunk()
         if self._prefill is not None and chunk.k is not None and not is_dense:
             if not is_recording:
-                prefill = Prefill(self._prefill.budget, seed, tokens_after)
+                prefill = Prefill(self._prefill.budget, seed, tokens_after, depth)
             elif torch.compiler.is_exporting() or tokens > DENSE_TAIL:
                 raise CacheError("Sparse prefill plans on the host, so a long write cannot be captured or exported.")
         return Sparsity(sketch, prefill, store.buffer)

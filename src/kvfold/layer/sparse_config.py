@@ -84,6 +84,7 @@ class PromptChunk(NamedTuple):
 
     tokens_after: int = 0  # of the prompt, which later writes bring
     is_dense: bool = False  # whether every query must read every key, as when the caller wants the prompt's logits
+    depth: float | None = None  # of the layer in its model, which sets its part of a sparse prefill's budget
 
 
 def require_choice(sparse: object, offload: object) -> None:

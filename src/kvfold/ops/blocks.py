@@ -5,8 +5,8 @@ block its share of the tile's attention. A block is then read with a chance in p
 1 / chance times, as a token does in a sparse step (`ops.sketch`). Each query head draws for itself.
 
 Weight that one probe alone gives to a block shows that the tile's other queries have blocks of their own too, which no
-probe saw. As in the Good-Turing estimate, it measures that unseen weight. So all blocks' chances rise by a multiple of
-it, as far as the budget allows.
+probe saw. As in the Good-Turing estimate, it measures that unseen weight. A tile has few probes, so the measure is a
+mean over the tiles around it. All blocks' chances rise by a multiple of it, as far as the budget allows.
 
     blocks   | first | drawn ......................... | WINDOW, always read | the tile, causally |
 """
@@ -23,7 +23,13 @@ DENSE_TAIL = 256
 # No block's chance is lower, so none counts more than 128 times. Chances are then whole multiples of 2^-CHANCE_BITS.
 LEAST_CHANCE, CHANCE_BITS = 1 / 128, 10
 # A probe's weight on a block is lone as far as it passes LONE times the other probes' mean. It counts UNSEEN times.
-LONE, UNSEEN = 8.0, 4.0
+LONE, UNSEEN = 8.0, 6.0
+# A tile's unseen weight is the mean of so many tiles, half of them before it.
+NEIGHBOURS = 32
+# Blocks that are always read need no budget, so the others share theirs, up to this multiple of their own.
+MOST_GAIN = 1.25
+# The least share of a model's budget that a layer gets.
+LEAST_SHARE = 1 / 8
 # A tile's queries overlap so many blocks at the most, wherever it begins.
 DIAGONAL = TILE // BLOCK + 1
 
@@ -31,9 +37,21 @@ DIAGONAL = TILE // BLOCK + 1
 class Prefill(NamedTuple):
     """Asks for a write to be attended sparsely."""
 
-    budget: int  # about the most older keys that a query reads
+    budget: int  # about the most older keys that a query reads, on average over a model's layers
     seed: int  # with the query head and the tile's position, it fixes the draw
     tokens_after: int = 0  # of the prompt, which later writes bring
+    depth: float | None = None  # the layer's `depth_of`, if it is known
+
+    @property
+    def layer_budget(self) -> int:
+        """This layer's part of the budget. The weights are the density of Beta(2, 3), whose mean over the depth is 1.
+
+        An error in a prompt's attention reaches the answer only through the keys and values of later layers, and the
+        last of those look little up. The first layers attend so evenly that a small sample serves them.
+        """
+        if self.depth is None:
+            return self.budget
+        return round(self.budget * max(12 * self.depth * (1 - self.depth) ** 2, LEAST_SHARE))
 
 
 class Tiles(NamedTuple):
@@ -56,6 +74,11 @@ class Segment(NamedTuple):
     k: Tensor
     v: Tensor | None
     start: int  # the first slot; a multiple of BLOCK
+
+
+def depth_of(layer: int, layers: int) -> float:
+    """Return where a layer lies among a model's `layers`, from 0 to 1. One past them, a drafter's, is at 1."""
+    return min((layer + 0.5) / layers, 1)
 
 
 def longest_dense(budget: int) -> int:

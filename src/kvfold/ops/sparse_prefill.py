@@ -15,8 +15,8 @@ from .state import Bounds, Chunk, Partial, Sequences, Softmax, Storage
 
 # A segment holds at least this many chunks' worth of keys, since each segment reads and writes the chunk's output.
 SEGMENT_CHUNKS = 8
-# A tile has MOST_PROBES up to this length. Past it they halve as it doubles, or they would take most of the time.
-PROBED_LENGTH, MOST_PROBES, FEWEST_PROBES = 2**17, 8, 2
+# A tile has MOST_PROBES up to a length of so many budgets. Past it they would cost more time than they save.
+PROBED_BUDGETS, MOST_PROBES, FEWEST_PROBES = 8, 4, 2
 
 
 def gains(prefill: Prefill, tokens: int, bounds: Bounds) -> bool:
@@ -35,7 +35,7 @@ def attend_sparsely(
     (batch, query_heads, tokens, _), end = q.shape, bounds.longest + q.shape[2]
     if softmax.scale < 0:  # the kernels scale a maximum in place of every logit
         q, softmax = -q, softmax._replace(scale=-softmax.scale)
-    probes = max(MOST_PROBES >> ((end - 1) // PROBED_LENGTH).bit_length(), FEWEST_PROBES)
+    probes = MOST_PROBES if end <= PROBED_BUDGETS * prefill.layer_budget else FEWEST_PROBES
     tiles = Tiles(q, _spans(sequences, chunk, bounds, prefill), probes)
     size = -(-max(segment_tokens(q, spec, sequences), SEGMENT_CHUNKS * tokens) // BLOCK) * BLOCK
 
@@ -49,7 +49,7 @@ def attend_sparsely(
     with torch.no_grad():
         for segment in only or segments(False):
             backend.probe_blocks(tiles, segment, softmax, weights)
-        drawn = backend.draw_blocks(tiles, weights, prefill.budget, prefill.seed)
+        drawn = backend.draw_blocks(tiles, weights, prefill.layer_budget, prefill.seed)
     del weights
 
     # Tokens before heads, which is the order that the output projection wants.

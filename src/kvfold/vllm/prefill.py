@@ -12,7 +12,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from .. import ops
 from ..ops import attention
-from ..ops.blocks import TILE, Prefill, longest_dense
+from ..ops.blocks import TILE, Prefill, depth_of, longest_dense
 from ..ops.flash import FLASH_BYTES, Flash
 from ..ops.segments import SEGMENT_BYTES
 from ..ops.state import Chunk, Softmax
@@ -27,7 +27,7 @@ class Method(NamedTuple):
     """How a layer attends its prefills."""
 
     flash: int | None  # the version of vLLM's FlashAttention; without one, the back end's own kernel serves
-    sparse: Prefill | None  # the budget and the seed, if long prompts are attended sparsely
+    sparse: Prefill | None  # the budget, the seed and the depth, if long prompts are attended sparsely
 
     def __str__(self) -> str:
         dense = f"vLLM's FlashAttention-{self.flash}" if self.flash else "kvfold's own attention"
@@ -54,9 +54,11 @@ class Exact(NamedTuple):
 def choose_method(name: str, layer: Layer) -> Method:
     spec, residual, sparse = layer.memory.spec, layer.memory.residual, None
     if (setting := read_settings(layer.config.additional_config).prefill) and not spec.window:
-        # With this seed, each head draws as it would on one GPU.
-        ranks = layer.config.parallel_config.tensor_parallel_size
-        sparse = Prefill(setting.budget, extract_layer_index(name) * ranks + get_tensor_model_parallel_rank())
+        index, ranks = extract_layer_index(name), layer.config.parallel_config.tensor_parallel_size
+        seed = index * ranks + get_tensor_model_parallel_rank()  # so that each head draws as it would on one GPU
+        sparse = Prefill(
+            setting.budget, seed, 0, depth_of(index, layer.config.model_config.get_total_num_hidden_layers())
+        )
     return Method(flash.version_for(spec.k.dim, residual.dtype, layer.softmax.sink_logits, residual.device), sparse)
 
 
@@ -83,7 +85,8 @@ def attend(layer: Layer, group: Group, query: Tensor, exact: Exact, kv_cache: Te
     chunk, is_run = Chunk.flat(query[group.tokens], exact.k, exact.v, group.ragged), isinstance(group.tokens, slice)
     sparsity, kernel = attention.DENSE, None
     if sparse is not None and group.sparse is not None:
-        chunk, sparsity = Chunk(*chunk[:3]), attention.Sparsity(prefill=group.sparse._replace(seed=sparse.seed))
+        chunk = Chunk(*chunk[:3])
+        sparsity = attention.Sparsity(prefill=sparse._replace(tokens_after=group.sparse.tokens_after))
     elif version is not None:
         run = partial(flash.attend, version, group.varlen, storage.spec.window)
         kernel = Flash(run, group.varlen.keys, output[group.tokens].transpose(0, 1)[None])

@@ -32,7 +32,7 @@ class Group(NamedTuple):
     read: Sequences  # for the attention that follows it, from a copy of the slots
     bounds: Bounds
     varlen: Varlen
-    sparse: Prefill | None  # for a lone request, with no seed yet
+    sparse: Prefill | None  # for a lone request, with no layer's seed or depth yet
 
 
 class PrefillBuilder:

@@ -85,7 +85,7 @@ def compare(model: Any, ids: Tensor, ways: Sequence[Way], answer: int, repeats: 
     wanted, device, tokens = None, ids.device, ids.shape[1]
     for way in ways:
         new = 0 if way == FLASH else answer  # its steps would be those of STOCK
-        with _switched(shallow := _one_layer(model), way):
+        with _switched(shallow := _few_layers(model), way):
             _request(shallow, ids, way, min(new, 4))
         del shallow
         with _switched(model, way) as switch:
@@ -113,12 +113,12 @@ def compare(model: Any, ids: Tensor, ways: Sequence[Way], answer: int, repeats: 
         }
 
 
-def _one_layer(model: Any) -> Any:
+def _few_layers(model: Any) -> Any:
     """Make a model that meets the same shapes, and so has kernels compiled and cuDNN's plans made, in little time."""
     config = copy.deepcopy(model.config)
-    config.num_hidden_layers = 1
+    config.num_hidden_layers = 4  # enough for the lightest layers of a sparse prefill, which have kernels of their own
     if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:1]
+        config.layer_types = config.layer_types[:4]
     with model.device:
         return AutoModelForCausalLM.from_config(config, dtype=model.dtype, attn_implementation="sdpa").eval()
 

@@ -67,6 +67,7 @@ class ModelLayer(CacheLayerMixin):
     supports_early_init = False
     is_indexed = False  # whether its queries attend only an indexer's picks
     index_layer: "ModelLayer | None" = None  # which holds the indexer's keys, unless this one is latent
+    depth: float | None = None  # among all of the model's layers
 
     def __init__(self, state: StepState, index: int, window: int | None, uses: int, is_chunked: bool) -> None:
         self.state, self.index, self.layer = state, index, state.layers[index]
@@ -129,7 +130,8 @@ class ModelLayer(CacheLayerMixin):
             observer.before_attention(self.index, (q, k, v, mask, scale, softcap, sink_logits, write_kv))
         is_recording = ops.is_recording(k.device)
         is_first, valid = self._begin(k, mask, write_kv, is_recording)
-        arguments = q, k, v, valid, scale, softcap, sink_logits, write_kv, state.prompt, self.is_chunked
+        prompt = None if state.prompt is None else state.prompt._replace(depth=self.depth)
+        arguments = q, k, v, valid, scale, softcap, sink_logits, write_kv, prompt, self.is_chunked
         try:
             if (pending := state.call.checkpoints) and write_kv:
                 start = self.get_seq_length()

@@ -7,7 +7,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...compat.torch import cpu_flash_attention
-from ..blocks import BLOCK, CHANCE_BITS, DIAGONAL, LEAST_CHANCE, LONE, TILE, UNSEEN, WINDOW, Segment, Tiles
+from ..blocks import (
+    BLOCK,
+    CHANCE_BITS,
+    DIAGONAL,
+    LEAST_CHANCE,
+    LONE,
+    MOST_GAIN,
+    NEIGHBOURS,
+    TILE,
+    UNSEEN,
+    WINDOW,
+    Segment,
+    Tiles,
+)
 from ..gradients import tracked
 from ..sketch import LEVEL_BITS, Draw
 from ..state import Partial, Softmax
@@ -43,13 +56,13 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     # [sequences, heads, group, tiles, probes, blocks]
     weights = weights.unflatten(3, (tiles.number, -1, tiles.probes)).permute(0, 1, 4, 3, 5, 2)
     is_seen = blocks * BLOCK <= (tiles.spans[..., :1, None] + _probes(tiles))[:, :, None, :, :, None]
-    parts = torch.where(is_seen, weights, -torch.inf).softmax(5) * (budget / BLOCK / tiles.probes)  # of the chances
+    shares = torch.where(is_seen, weights, -torch.inf).softmax(5) / tiles.probes
 
     first, count, sparse = tiles.spans[:, :, None, None, None].unbind(5)
     starts = starts[:, None]
-    is_dense = (starts + TILE).minimum(count) > sparse
-    is_certain = is_dense | (blocks == 0) | (blocks >= (first + starts - WINDOW) // BLOCK)
-    chances = _chances(parts.masked_fill_(is_certain[..., None, :], 0), ~is_certain, budget / BLOCK)
+    is_sparse = (starts < count) & ((starts + TILE).minimum(count) <= sparse)
+    is_certain = ~is_sparse | (blocks == 0) | (blocks >= (first + starts - WINDOW) // BLOCK)
+    chances = _chances(shares.masked_fill_(is_certain[..., None, :], 0), ~is_certain, is_sparse[..., 0], budget / BLOCK)
     levels = level_of(torch.where(is_certain, 1, chances))
     # Systematic sampling: a block is read where the running sum of the chances passes a whole number.
     steps = (chance_of(levels) * 2**CHANCE_BITS).int() * ((blocks < (first + starts) // BLOCK) & (starts < count))
@@ -60,13 +73,19 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     return list_picks(levels.flatten(1, 2), sums >> CHANCE_BITS > sums - steps >> CHANCE_BITS)
 
 
-def _chances(parts: Tensor, is_drawn: Tensor, wanted: float) -> Tensor:
-    """Sum the probes' `parts`, [..., probes, blocks], and spread the unseen weight evenly over the drawn blocks."""
+def _chances(shares: Tensor, is_drawn: Tensor, is_sparse: Tensor, wanted: float) -> Tensor:
+    """Sum the probes' `shares`, [..., tiles, probes, blocks], and spread the unseen weight over the drawn blocks."""
+    parts = shares * (wanted / shares.sum((-2, -1), keepdim=True).clamp(min=1 / MOST_GAIN))
     seen = parts.sum(-2)
     lone = (parts - (seen[..., None, :] - parts) * (LONE / (parts.shape[-2] - 1))).clamp(min=0).sum((-2, -1))
+    lone = _sum_of_neighbours(lone) / _sum_of_neighbours(is_sparse.float()).clamp(min=1)
     spare = (wanted - seen.clamp(max=1).sum(-1)).clamp(min=0)
     unseen = (lone * UNSEEN).minimum(spare) / is_drawn.sum(-1).clamp(min=1)
     return (seen + unseen[..., None]).nan_to_num(1).clamp(LEAST_CHANCE, 1)
+
+
+def _sum_of_neighbours(x: Tensor) -> Tensor:
+    return pad(x, (NEIGHBOURS // 2, NEIGHBOURS // 2 - 1)).unfold(-1, NEIGHBOURS, 1).sum(-1)
 
 
 def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax, total: Partial) -> Partial:

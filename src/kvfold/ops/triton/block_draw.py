@@ -1,4 +1,4 @@
-"""Choose the blocks of a sparse prefill in two launches: `probe` weighs every block, and `choose` draws."""
+"""Choose the blocks of a sparse prefill in three launches: `probe` weighs, `tally` sums up, and `choose` draws."""
 
 import torch
 import triton
@@ -15,9 +15,9 @@ from .common import FUSED, LOG2E, LOWEST, T, fast_log2, load_vectors, padded, st
 from .picks import CERTAIN, LEVEL_BITS, chance_of, level_of, uniform
 
 WINDOW, LEAST_CHANCE, CHANCE_BITS = map(tl.constexpr, (names.WINDOW, names.LEAST_CHANCE, names.CHANCE_BITS))
-LONE, UNSEEN = map(tl.constexpr, (names.LONE, names.UNSEEN))
+LONE, UNSEEN, NEIGHBOURS, MOST_GAIN = map(tl.constexpr, (names.LONE, names.UNSEEN, names.NEIGHBOURS, names.MOST_GAIN))
 WHOLE = tl.constexpr(2**names.CHANCE_BITS)
-# The blocks that one program of `probe` takes, and that `choose` takes at once.
+# The blocks that one program of `probe` takes, and that the others take at once.
 PROBED, CHOSEN = tl.constexpr(64), tl.constexpr(256)
 
 
@@ -35,10 +35,11 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     (batch, heads, room, _), query_heads = weights.shape, tiles.q.shape[1]
     picks = weights.new_empty((batch, query_heads, tiles.number, room), dtype=torch.int32)
     drawn = Draw(picks, picks.new_empty(picks.shape[:3]))
-    choose_kernel[(drawn.counts.numel(),)](
-        tiles.spans, weights, *drawn, tiles.number, room, budget / names.BLOCK, seed, heads, query_heads // heads,
-        tiles.probes, num_warps=2, **FUSED,
-    )  # fmt: skip
+    lists, group = drawn.counts.numel(), query_heads // heads
+    tallies = weights.new_empty(lists, tiles.probes), weights.new_empty(lists), weights.new_empty(lists)
+    shared = tiles.spans, weights, *tallies, tiles.number, room
+    tally_kernel[(lists,)](*shared, budget / names.BLOCK, group, tiles.probes, num_warps=2, **FUSED)
+    choose_kernel[(lists,)](*shared, *drawn, seed, heads, group, tiles.probes, num_warps=2, **FUSED)
     return drawn
 
 
@@ -84,51 +85,83 @@ def _log_sum(logits: T, factor: T) -> T:
 
 
 @triton.jit
-def _parts(weights: T, block: T, certain: T, rows: T, top: T, factor: T) -> T:
-    """Return each probe's part of each block's chance, [blocks, probes]. Blocks that are always read get none."""
-    x = tl.load(weights + block[:, None] * rows, ((block > 0) & (block < certain))[:, None], -float("inf"))
-    return tl.exp(x - top) * factor
+def _is_sparse(spans: T, tile: T) -> T:
+    count, sparse = tl.load(spans + 1), tl.load(spans + 2)
+    return (tile >= 0) & (tile * TILE < count) & (tl.minimum(tile * TILE + TILE, count) <= sparse)
 
 
-@triton.jit(do_not_specialize=["tiles", "room", "seed"])
-def choose_kernel(
-    spans: T, weights: T, picks: T, drawn: T, tiles: T, room: T, wanted: T, seed: T,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, PROBES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Draw about `wanted` blocks for one tile of one query head; see `ops.reference.blocks`."""
+@triton.jit
+def _own_tile(spans: T, weights: T, tiles: T, room: T, GROUP: tl.constexpr, PROBES: tl.constexpr) -> T:
+    """Give a program one tile of one query head: its spans, its probes' weights, and its first certain block."""
     member, tile = tl.program_id(0) % GROUP, tl.program_id(0) // GROUP % tiles
-    head = tl.program_id(0) // (GROUP * tiles)
-    first, count, sparse = tl.load(spans + 3 * head), tl.load(spans + 3 * head + 1), tl.load(spans + 3 * head + 2)
-    probes, rows = tl.arange(0, PROBES)[None, :], (tiles * GROUP * PROBES).to(tl.int64)
-    last = (first + _probe_index(tile, probes, count, PROBES)) // BLOCK
-    weights += head.to(tl.int64) * room * rows + (tile * GROUP + member) * PROBES + probes
+    head, rows = tl.program_id(0) // (GROUP * tiles), (tiles * GROUP * PROBES).to(tl.int64)
+    spans += 3 * head
+    weights += head.to(tl.int64) * room * rows + (tile * GROUP + member) * PROBES + tl.arange(0, PROBES)[None, :]
+    certain = tl.where(_is_sparse(spans, tile), tl.maximum(tl.load(spans) + tile * TILE - WINDOW, 0) // BLOCK, 0)
+    return head * GROUP + member, tile, spans, weights, rows, certain
 
-    top, total = tl.full((1, PROBES), LOWEST, tl.float32), tl.zeros((1, PROBES), tl.float32)
+
+@triton.jit
+def _parts(weights: T, block: T, certain: T, rows: T, offset: T) -> T:
+    """Return each probe's part of each block's chance, [blocks, probes]. Blocks that are always read get none."""
+    is_drawn = ((block > 0) & (block < certain))[:, None]
+    return tl.where(is_drawn, tl.exp(tl.load(weights + block[:, None] * rows, is_drawn, 0.0) + offset), 0.0)
+
+
+@triton.jit(do_not_specialize=["tiles", "room"])
+def tally_kernel(
+    spans: T, weights: T, offsets: T, lones: T, spares: T, tiles: T, room: T, wanted: T,
+    GROUP: tl.constexpr, PROBES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Find what turns a tile's weights into about `wanted` chances, its lone weight, and the budget that is left."""
+    head, tile, spans, weights, rows, certain = _own_tile(spans, weights, tiles, room, GROUP, PROBES)
+    probes = tl.arange(0, PROBES)[None, :]
+    last = (tl.load(spans) + _probe_index(tile, probes, tl.load(spans + 1), PROBES)) // BLOCK
+    top = tl.full((1, PROBES), LOWEST, tl.float32)
+    total, far = tl.zeros_like(top), tl.zeros_like(top)
     for start in tl.range(0, tl.max(last) + 1, CHOSEN, num_stages=1):
         blocks = start + tl.arange(0, CHOSEN)[:, None]
         x = tl.load(weights + blocks * rows, blocks <= last, -float("inf"))
         higher = tl.maximum(top, tl.max(x, 0, keep_dims=True))
-        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher), 0, keep_dims=True)
-    factor = wanted / (total * PROBES)
+        found, decay, top = tl.exp(x - higher), tl.exp(top - higher), higher
+        total = total * decay + tl.sum(found, 0, keep_dims=True)
+        far = far * decay + tl.sum(tl.where((blocks > 0) & (blocks < certain), found, 0.0), 0, keep_dims=True)
+    offset = tl.log(wanted / (total * tl.maximum(tl.sum(far / total), PROBES / MOST_GAIN))) - top
 
-    position, listed = first + tile * TILE, (head * GROUP + member) * tiles + tile
-    end = tl.where(tile * TILE < count, position // BLOCK, 0)
-    is_dense = tl.minimum(tile * TILE + TILE, count) > sparse
-    certain = tl.where(is_dense, 0, tl.maximum(position - WINDOW, 0) // BLOCK)
     lone, spare = 0.0, wanted
     for start in tl.range(0, certain, CHOSEN, num_stages=1):
-        parts = _parts(weights, start + tl.arange(0, CHOSEN), certain, rows, top, factor)
+        parts = _parts(weights, start + tl.arange(0, CHOSEN), certain, rows, offset)
         seen = tl.sum(parts, 1)
         lone += tl.sum(tl.maximum(parts - (seen[:, None] - parts) * (LONE / (PROBES - 1)), 0.0))
         spare -= tl.sum(tl.minimum(seen, 1.0))
-    unseen = tl.minimum(lone * UNSEEN, tl.maximum(spare, 0.0)) / tl.maximum(certain - 1, 1)
+    listed = head * tiles + tile
+    tl.store(offsets + listed * PROBES + probes, offset)
+    tl.store(lones + listed, lone)
+    tl.store(spares + listed, tl.maximum(spare, 0.0))
 
-    stream = seed * (HEADS * GROUP) + head % HEADS * GROUP + member
-    done = (uniform(position, stream) * WHOLE).to(tl.int32)
+
+@triton.jit(do_not_specialize=["tiles", "room", "seed"])
+def choose_kernel(
+    spans: T, weights: T, offsets: T, lones: T, spares: T, tiles: T, room: T, picks: T, drawn: T, seed: T,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, PROBES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Draw the blocks of one tile of one query head; see `ops.reference.blocks`."""
+    head, tile, spans, weights, rows, certain = _own_tile(spans, weights, tiles, room, GROUP, PROBES)
+    listed, around = head * tiles + tile, tile + tl.arange(0, NEIGHBOURS) - NEIGHBOURS // 2
+    is_sparse = _is_sparse(spans, around)
+    lone = tl.sum(tl.load(lones + head * tiles + around, is_sparse, 0.0)) / tl.maximum(
+        tl.sum(is_sparse.to(tl.int32)), 1
+    )
+    unseen = tl.minimum(lone * UNSEEN, tl.load(spares + listed)) / tl.maximum(certain - 1, 1)
+    offset = tl.load(offsets + listed * PROBES + tl.arange(0, PROBES)[None, :])
+
+    position = tl.load(spans) + tile * TILE
+    end = tl.where(tile * TILE < tl.load(spans + 1), position // BLOCK, 0)
+    done = (uniform(position, seed * (HEADS * GROUP) + head % (HEADS * GROUP)) * WHOLE).to(tl.int32)
     picks += listed.to(tl.int64) * room
     for start in tl.range(0, end, CHOSEN, num_stages=1):
         block = start + tl.arange(0, CHOSEN)
-        chance = tl.sum(_parts(weights, block, certain, rows, top, factor), 1) + unseen
+        chance = tl.sum(_parts(weights, block, certain, rows, offset), 1) + unseen
         level = level_of(tl.where(chance < LEAST_CHANCE, LEAST_CHANCE, chance))
         level = tl.where((block == 0) | (block >= certain), CERTAIN, level)
         steps = tl.where(block < end, (chance_of(level) * WHOLE).to(tl.int32), 0)
