@@ -74,6 +74,7 @@ SHAPES = [
     ("k8v4", {"heads": (2, 1), "dim": 256, "dtype": BF16}, 1500, 400, {"softcap": 20.0}),
     ("exact", {"heads": (1, 1), "dim": 512, "dtype": BF16}, 1500, 400, {}),
     ("k4v2", {"heads": (7, 1), "dim": 96, "dtype": BF16}, 1500, 400, {}),
+    ("int8", {"heads": (3, 1), "dim": 128, "dtype": F16, "batch": 2}, 1301, 420, CAPPED | {"softcap": None}),
 ]
 
 
@@ -122,6 +123,15 @@ def test_any_format_layout_and_padding_attends_as_the_oracle(format, layout, oth
     assert share_read(chances[:1], 0) < 0.6
     for row, total in enumerate(counts.sum(1).tolist()):
         assert total + tokens_after > DENSE_UP_TO or set(chances[row].unique().tolist()) <= {0, 1}
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="Hopper's pipeline has no interpreter")
+@pytest.mark.parametrize("scale", [None, 0.0])
+def test_more_tiles_than_processors_attend_as_the_oracle_in_a_padded_batch(scale, short_segments):
+    layer, shape = KVLayer("int8", prefill=SMALL), {"heads": (8, 2), "dim": 128, "dtype": BF16, "batch": 3}
+    for count, padding in (1500, [0, 37, 900]), (1100, [0, 1000, 1]), (500, [0, 3, 130]):
+        valid = torch.arange(count, device=DEVICE) >= torch.tensor(padding, device=DEVICE)[:, None]
+        check_prefill(layer, *tokens(count, **shape), valid, scale=scale)
 
 
 def test_a_query_reads_about_the_budget_and_drawn_blocks_stand_for_all():

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense", "digest"}
 SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
 SPARSE = {"sample", "scan", "drawn", "sketch", "probe", "choose", "blocks", "pooled_sample", "pooled_scan", "pooled"}
-HOPPER = {"unpack_flat", "misfit"}
+HOPPER = {"unpack_flat", "misfit", "pipeline"}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])

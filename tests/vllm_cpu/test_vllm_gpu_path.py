@@ -163,7 +163,8 @@ def test_a_warm_up_with_no_history_compiles_all_that_later_batches_need():
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     lines = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("compiled:")]
-    names = ["blocks", "choose", "claim", "merge", "probe", "split", "store_few", "store_many", "unpack", "unpack_flat"]
+    names = ["claim", "merge", "split", "store_few", "store_many", "unpack", "unpack_flat"]
+    names += ["probe", "choose", "pipeline"]
     assert set(lines[0]) == {f"{name}_kernel" for name in names} and lines[1:10] == [[]] * 9
     # With drafts, a graph's capture adds the decode kernels for a flat batch.
     assert lines[10:] == [["merge_kernel", "split_kernel", "store_few_kernel"]] + [[]] * 2

@@ -8,12 +8,12 @@ from ..blocks import Segment, Tiles
 from ..sketch import Draw
 from ..state import Partial, Softmax
 from . import plans
+from .block_lists import add_to_total, merge_sums, own_slots, picks_within, place
 from .block_loads import BLOCK, TILE, block_logits, block_source, load_block
-from .common import FUSED, LOG2E, LOWEST, T, fast_log2, load_vectors, padded, product, start_of, strided
+from .block_pipeline import attend_pipelined
+from .common import FUSED, LOWEST, T, fast_log2, load_vectors, padded, product, strided
 from .picks import LEVEL_BITS, chance_of
 
-# The last tiles, which may be dense and so take many times as long as the others.
-LONG_TILES = tl.constexpr(names.DENSE_TAIL // names.TILE + 1)
 LARGEST_SUM = tl.constexpr(2.0**64)
 
 
@@ -21,6 +21,9 @@ def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax,
     """`total` changes in place."""
     (q, spans, _), (k, v, start) = tiles, segment
     assert v is not None
+    if softmax.softcap is None and plans.is_pipelined(k.shape[3], v.shape[3], q.dtype, q.device):
+        attend_pipelined(tiles, segment, drawn, softmax.scale, total)
+        return total
     plan = plans.plan_blocks(max(k.shape[3], v.shape[3]), q.dtype, q.device)
     blocks_kernel[(drawn.counts.numel() * names.TILE // plan.rows,)](
         strided(q), block_source(k, plan), block_source(v, plan), spans, *drawn, strided(total.out), total.lse,
@@ -29,15 +32,6 @@ def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax,
         num_warps=plan.warps, num_stages=plan.stages, maxnreg=plan.registers, **FUSED,
     )  # fmt: skip
     return total
-
-
-@triton.jit
-def _place(program: T, programs: T, tiles: T, GROUP: tl.constexpr) -> T:
-    """Give a program its query head and tile. The long tiles go first, then one KV head at a time, for the L2 cache."""
-    heads, rest = programs // tiles, tl.maximum(tiles - LONG_TILES, 1)
-    later = program - heads * LONG_TILES
-    head = tl.where(later < 0, program % heads, later // (rest * GROUP) * GROUP + later % GROUP)
-    return head, tl.where(later < 0, tiles - 1 - program // heads, rest - 1 - later // GROUP % rest)
 
 
 @triton.jit(do_not_specialize=["origin", "slots", "tokens", "room"])
@@ -50,24 +44,16 @@ def blocks_kernel(
     ROWS: tl.constexpr = PLAN.rows
     sharing: tl.constexpr = TILE // ROWS
     tiles = tl.cdiv(tokens, TILE)
-    head, tile = _place(tl.program_id(0) // sharing, tl.num_programs(0) // sharing, tiles, GROUP)
+    head, tile = place(tl.program_id(0) // sharing, tl.num_programs(0) // sharing, tiles, GROUP)
     sequence, query_head = head // (HEADS * GROUP), head % (HEADS * GROUP)
     kv_head, start = query_head // GROUP, tile * TILE + tl.program_id(0) % sharing * ROWS
     first, count = tl.load(spans + head // GROUP * 3) - origin, tl.load(spans + head // GROUP * 3 + 1)
     index = start + tl.arange(0, ROWS)
     queries = load_vectors(q, sequence, query_head, index, index < count, DIM, padded(DIM))
 
-    # A list is in order, so the segment's blocks are one run of it.
     picks += (head * tiles + tile).to(tl.int64) * room
-    listed, low, high = tl.load(drawn + head * tiles + tile), 0, 0
-    for done in tl.range(0, listed, 256, num_stages=1):
-        places = done + tl.arange(0, 256)
-        at = (tl.load(picks + places, places < listed, 0) >> LEVEL_BITS) * BLOCK - origin
-        low += tl.sum(((places < listed) & (at < 0)).to(tl.int32))
-        high += tl.sum(((places < listed) & (at < slots)).to(tl.int32))
-
-    near = tl.maximum(first + tile * TILE, 0) // BLOCK * BLOCK
-    end = tl.where(start < count, tl.minimum(first + tl.minimum(start + ROWS, count), slots), 0)
+    low, high = picks_within(picks, tl.load(drawn + head * tiles + tile), origin, slots, tl.arange(0, 256))
+    near, end = own_slots(first, count, start, slots, ROWS)
     work = queries, k, v, sequence, kv_head, first + index, near, end, picks, low, high, origin
     # bf16 weights have fp32's range. So the maximum of the first few blocks can serve all the others, which then need
     # no maximum and no rescaling. If a weight grows too large for that, the tile starts again with a running maximum.
@@ -78,19 +64,11 @@ def blocks_kernel(
             row_max, row_sum, out = _attend(work, scale, softcap, DIM, VALUE_DIM, PLAN.block, 1, False)
 
     total_lse += head.to(tl.int64) * tokens + index
-    earlier = tl.load(total_lse, index < tokens, 0.0) * LOG2E
-    new_max = tl.maximum(row_max, earlier)
-    decay, weight = tl.exp2(row_max - new_max), tl.exp2(earlier - new_max)
-    row_sum = row_sum * decay + weight
-    share = tl.where(row_sum == 0, 0.0, 1.0 / row_sum)
+    merged, share, kept = merge_sums(tl.load(total_lse, index < tokens, 0.0), row_max, row_sum)
     channels = tl.arange(0, padded(VALUE_DIM))[None, :]
-    rows = start_of(total, sequence) + query_head.to(tl.int64) * total.head + index.to(tl.int64) * total.token
-    pointers, mask = total.data + rows[:, None] + channels, (index < tokens)[:, None] & (channels < VALUE_DIM)
-    out *= (decay * share)[:, None]
-    if total.data.dtype.element_ty == tl.float32:  # a sum over several segments is kept in fp32
-        out += tl.load(pointers, mask & (origin > 0), 0.0) * (weight * share)[:, None]
-    tl.store(pointers, out, mask)
-    tl.store(total_lse, (new_max + tl.log2(row_sum)) / LOG2E, index < tokens)
+    mask = (index < tokens)[:, None] & (channels < VALUE_DIM)
+    add_to_total(total, sequence, query_head, index, channels, mask, out * share[:, None], kept, origin)
+    tl.store(total_lse, merged, index < tokens)
 
 
 @triton.jit

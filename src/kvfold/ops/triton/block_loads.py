@@ -14,10 +14,16 @@ from .plans import PrefillPlan
 BLOCK, TILE = map(tl.constexpr, (names.BLOCK, names.TILE))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """Return [sequences, heads, slots, dim] with its rows at multiples of 16 bytes, as the copy engine needs them."""
+    if x.stride(3) != 1 or x.data_ptr() % 16 or any(n * x.itemsize % 16 or not n for n in x.stride()[:3]):
+        return pad(x, (0, -x.shape[3] % 8)).clone(memory_format=torch.contiguous_format)
+    return x
+
+
 def block_source(x: Tensor, plan: PrefillPlan) -> TensorDescriptor:
     """Describe [sequences, heads, slots, dim] for `load_block`, which gives zeros past its end."""
-    if x.stride(3) != 1 or x.data_ptr() % 16 or any(n * x.itemsize % 16 or not n for n in x.stride()[:3]):
-        x = pad(x, (0, -x.shape[3] % 8)).clone(memory_format=torch.contiguous_format)  # the engine needs aligned rows
+    x = aligned(x)
     return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 1, plan.block, padded(x.shape[3])])
 
 

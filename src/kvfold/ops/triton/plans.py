@@ -12,6 +12,8 @@ from ..state import EXACT, MAX_DIM, NO_LIMIT, Spec
 from .common import INTERPRETED
 
 LONGEST_TILE = 128
+# The width of the heads that `block_pipeline` attends.
+PIPELINED_DIM = 128
 # The programs of a pooled scan on each processor, and the registers that their threads then have.
 SCANS, SCAN_REGISTERS = 4, 128
 
@@ -173,6 +175,11 @@ def plan_probe(dim: int, dtype: torch.dtype, device: torch.device) -> PrefillPla
     if dtype == torch.float32 or dim > 256:
         return PrefillPlan(16, BLOCK, 4, 1)
     return PrefillPlan(64, BLOCK, 4, 2) if dim > 128 else PrefillPlan(128, BLOCK, 8, 3)
+
+
+@cache
+def is_pipelined(dim: int, value_dim: int, dtype: torch.dtype, device: torch.device) -> bool:
+    return not INTERPRETED and is_hopper(device) and dim == value_dim == PIPELINED_DIM and dtype.itemsize == 2
 
 
 @cache
