@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 
 STEPS = {"split", "merge", "store_few", "claim", "store_many", "unpack", "dense", "digest"}
 SCORES = {"remember", "normalize", "received", "direction", "alignment", "similar", "compact", "rope", "lse", "peak"}
-SPARSE = {"sample", "scan", "drawn", "sketch", "probe", "choose", "blocks", "pooled_sample", "pooled_scan", "pooled"}
+SPARSE = {"sample", "scan", "drawn", "sketch", "pooled_sample", "pooled_scan", "pooled"}
+SPARSE |= {"probe", "tally", "choose", "blocks"}  # of a prefill
 HOPPER = {"unpack_flat", "misfit", "pipeline"}
 
 
