@@ -158,20 +158,20 @@ def test_a_block_that_the_tile_attends_is_always_read_and_the_light_ones_seldom(
     assert relative_error(out, dense(q[:, :, 4096:], k, v)) < 0.01
 
 
-def test_queries_that_each_attend_a_block_of_their_own_get_the_whole_budget(backend):
+def test_queries_that_each_attend_a_block_of_their_own_get_two_budgets_more(backend):
     q, k, v = tokens(4224, heads=(1, 1), dim=64)
     q[0, 0, 4096:] = 4 * k[0, 0, 70 : 70 + 27 * 128 : 27]
-    (layer := KVLayer(prefill=SparsePrefill(2048), backend="reference")).append(*cut((k, v), 0, 4096))
+    (layer := KVLayer(prefill=SparsePrefill(1024), backend="reference")).append(*cut((k, v), 0, 4096))
     layer._backend = backend
     older = drawing(layer, *cut((q, k, v), 4096, 4224), prompt=PromptChunk(256))[1][0, 0, 0, 1:56]
-    # The probes' own four blocks are certain, and the other 28 of the budget are spread over all.
-    assert (older == 1).sum() == 4 and 26 <= (older > 0).sum() <= 32 and older[older > 0].min() > 0.4
+    # The probes' own four blocks are certain, and 32 more are spread over all 55.
+    assert (older == 1).sum() == 4 and 31 <= (older > 0).sum() <= 35 and older[older > 0].min() > 0.5
 
 
 def test_a_tile_whose_probes_see_nothing_far_reads_what_its_neighbours_suggest(backend):
     q, k, v = tokens(4352, heads=(1, 1), dim=64)
     q[0, 0, 4096:] = 4 * k[0, 0, 0]  # all weight is on the first key
-    (layer := KVLayer(prefill=SparsePrefill(2048), backend="reference")).append(*cut((k, v), 0, 4096))
+    (layer := KVLayer(prefill=SparsePrefill(1024), backend="reference")).append(*cut((k, v), 0, 4096))
     layer._backend = backend
 
     def second_tile():

@@ -67,8 +67,9 @@ class SparsePrefill:
     half budgets. It can lose answers, above all look-ups among keys that look alike: check with `kvfold.evaluate`.
 
     Args:
-        budget: About the most older keys that a query reads, beside the newest 512 and a 128th of the others. Most
-            queries read far fewer. From 256 up.
+        budget: How many older keys a query reads where attention is spread evenly, beside the newest 512 and a 128th
+            of the others. On real text most read far fewer, and none over about three times as many. It is a mean over
+            a model's layers, of which the middle ones get the most. From 256 up.
     """
 
     budget: int = 16384

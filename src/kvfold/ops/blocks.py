@@ -6,7 +6,7 @@ block its share of the tile's attention. A block is then read with a chance in p
 
 Weight that one probe alone gives to a block shows that the tile's other queries have blocks of their own too, which no
 probe saw. As in the Good-Turing estimate, it measures that unseen weight. A tile has few probes, so the measure is a
-mean over the tiles around it. All blocks' chances rise by a multiple of it, as far as the budget allows.
+mean over the tiles around it. All blocks' chances rise by a multiple of it.
 
     blocks   | first | drawn ......................... | WINDOW, always read | the tile, causally |
 """
@@ -22,8 +22,9 @@ WINDOW = 512
 DENSE_TAIL = 256
 # No block's chance is lower, so none counts more than 128 times. Chances are then whole multiples of 2^-CHANCE_BITS.
 LEAST_CHANCE, CHANCE_BITS = 1 / 128, 10
-# A probe's weight on a block is lone as far as it passes LONE times the other probes' mean. It counts UNSEEN times.
-LONE, UNSEEN = 8.0, 6.0
+# A probe's weight on a block is lone as far as it passes LONE times the other probes' mean. It counts UNSEEN times,
+# up to MOST_UNSEEN budgets. With less room, the few heads in which each query looks up a key of its own lose answers.
+LONE, UNSEEN, MOST_UNSEEN = 8.0, 6.0, 2.0
 # A tile's unseen weight is the mean of so many tiles, half of them before it.
 NEIGHBOURS = 32
 # Blocks that are always read need no budget, so the others share theirs, up to this multiple of their own.
@@ -37,7 +38,7 @@ DIAGONAL = TILE // BLOCK + 1
 class Prefill(NamedTuple):
     """Asks for a write to be attended sparsely."""
 
-    budget: int  # about the most older keys that a query reads, on average over a model's layers
+    budget: int  # older keys that a query reads where attention is flat, on average over a model's layers
     seed: int  # with the query head and the tile's position, it fixes the draw
     tokens_after: int = 0  # of the prompt, which later writes bring
     depth: float | None = None  # the layer's `depth_of`, if it is known

@@ -14,6 +14,7 @@ from ..blocks import (
     LEAST_CHANCE,
     LONE,
     MOST_GAIN,
+    MOST_UNSEEN,
     NEIGHBOURS,
     TILE,
     UNSEEN,
@@ -79,8 +80,7 @@ def _chances(shares: Tensor, is_drawn: Tensor, is_sparse: Tensor, wanted: float)
     seen = parts.sum(-2)
     lone = (parts - (seen[..., None, :] - parts) * (LONE / (parts.shape[-2] - 1))).clamp(min=0).sum((-2, -1))
     lone = _sum_of_neighbours(lone) / _sum_of_neighbours(is_sparse.float()).clamp(min=1)
-    spare = (wanted - seen.clamp(max=1).sum(-1)).clamp(min=0)
-    unseen = (lone * UNSEEN).minimum(spare) / is_drawn.sum(-1).clamp(min=1)
+    unseen = (lone * UNSEEN).clamp(max=wanted * MOST_UNSEEN) / is_drawn.sum(-1).clamp(min=1)
     return (seen + unseen[..., None]).nan_to_num(1).clamp(LEAST_CHANCE, 1)
 
 

@@ -15,7 +15,8 @@ from .common import FUSED, LOG2E, LOWEST, T, fast_log2, load_vectors, padded, st
 from .picks import CERTAIN, LEVEL_BITS, chance_of, level_of, uniform
 
 WINDOW, LEAST_CHANCE, CHANCE_BITS = map(tl.constexpr, (names.WINDOW, names.LEAST_CHANCE, names.CHANCE_BITS))
-LONE, UNSEEN, NEIGHBOURS, MOST_GAIN = map(tl.constexpr, (names.LONE, names.UNSEEN, names.NEIGHBOURS, names.MOST_GAIN))
+LONE, UNSEEN, MOST_UNSEEN = map(tl.constexpr, (names.LONE, names.UNSEEN, names.MOST_UNSEEN))
+NEIGHBOURS, MOST_GAIN = map(tl.constexpr, (names.NEIGHBOURS, names.MOST_GAIN))
 WHOLE = tl.constexpr(2**names.CHANCE_BITS)
 # The blocks that one program of `probe` takes, and that the others take at once.
 PROBED, CHOSEN = tl.constexpr(64), tl.constexpr(256)
@@ -36,9 +37,9 @@ def draw_blocks(tiles: Tiles, weights: Tensor, budget: int, seed: int) -> Draw:
     picks = weights.new_empty((batch, query_heads, tiles.number, room), dtype=torch.int32)
     drawn = Draw(picks, picks.new_empty(picks.shape[:3]))
     lists, group = drawn.counts.numel(), query_heads // heads
-    tallies = weights.new_empty(lists, tiles.probes), weights.new_empty(lists), weights.new_empty(lists)
-    shared = tiles.spans, weights, *tallies, tiles.number, room
-    tally_kernel[(lists,)](*shared, budget / names.BLOCK, group, tiles.probes, num_warps=2, **FUSED)
+    offsets, lones = weights.new_empty(lists, tiles.probes), weights.new_empty(lists)
+    shared = tiles.spans, weights, offsets, lones, tiles.number, room, budget / names.BLOCK
+    tally_kernel[(lists,)](*shared, group, tiles.probes, num_warps=2, **FUSED)
     choose_kernel[(lists,)](*shared, *drawn, seed, heads, group, tiles.probes, num_warps=2, **FUSED)
     return drawn
 
@@ -110,10 +111,10 @@ def _parts(weights: T, block: T, certain: T, rows: T, offset: T) -> T:
 
 @triton.jit(do_not_specialize=["tiles", "room"])
 def tally_kernel(
-    spans: T, weights: T, offsets: T, lones: T, spares: T, tiles: T, room: T, wanted: T,
+    spans: T, weights: T, offsets: T, lones: T, tiles: T, room: T, wanted: T,
     GROUP: tl.constexpr, PROBES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Find what turns a tile's weights into about `wanted` chances, its lone weight, and the budget that is left."""
+    """Find what turns a tile's weights into about `wanted` chances, and how much of those is lone."""
     head, tile, spans, weights, rows, certain = _own_tile(spans, weights, tiles, room, GROUP, PROBES)
     probes = tl.arange(0, PROBES)[None, :]
     last = (tl.load(spans) + _probe_index(tile, probes, tl.load(spans + 1), PROBES)) // BLOCK
@@ -128,31 +129,28 @@ def tally_kernel(
         far = far * decay + tl.sum(tl.where((blocks > 0) & (blocks < certain), found, 0.0), 0, keep_dims=True)
     offset = tl.log(wanted / (total * tl.maximum(tl.sum(far / total), PROBES / MOST_GAIN))) - top
 
-    lone, spare = 0.0, wanted
+    lone = 0.0
     for start in tl.range(0, certain, CHOSEN, num_stages=1):
         parts = _parts(weights, start + tl.arange(0, CHOSEN), certain, rows, offset)
         seen = tl.sum(parts, 1)
         lone += tl.sum(tl.maximum(parts - (seen[:, None] - parts) * (LONE / (PROBES - 1)), 0.0))
-        spare -= tl.sum(tl.minimum(seen, 1.0))
     listed = head * tiles + tile
     tl.store(offsets + listed * PROBES + probes, offset)
     tl.store(lones + listed, lone)
-    tl.store(spares + listed, tl.maximum(spare, 0.0))
 
 
 @triton.jit(do_not_specialize=["tiles", "room", "seed"])
 def choose_kernel(
-    spans: T, weights: T, offsets: T, lones: T, spares: T, tiles: T, room: T, picks: T, drawn: T, seed: T,
+    spans: T, weights: T, offsets: T, lones: T, tiles: T, room: T, wanted: T, picks: T, drawn: T, seed: T,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PROBES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Draw the blocks of one tile of one query head; see `ops.reference.blocks`."""
     head, tile, spans, weights, rows, certain = _own_tile(spans, weights, tiles, room, GROUP, PROBES)
     listed, around = head * tiles + tile, tile + tl.arange(0, NEIGHBOURS) - NEIGHBOURS // 2
     is_sparse = _is_sparse(spans, around)
-    lone = tl.sum(tl.load(lones + head * tiles + around, is_sparse, 0.0)) / tl.maximum(
-        tl.sum(is_sparse.to(tl.int32)), 1
-    )
-    unseen = tl.minimum(lone * UNSEEN, tl.load(spares + listed)) / tl.maximum(certain - 1, 1)
+    neighbours = tl.maximum(tl.sum(is_sparse.to(tl.int32)), 1)
+    lone = tl.sum(tl.load(lones + head * tiles + around, is_sparse, 0.0)) / neighbours
+    unseen = tl.minimum(lone * UNSEEN, wanted * MOST_UNSEEN) / tl.maximum(certain - 1, 1)
     offset = tl.load(offsets + listed * PROBES + tl.arange(0, PROBES)[None, :])
 
     position = tl.load(spans) + tile * TILE
