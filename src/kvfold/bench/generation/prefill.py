@@ -163,7 +163,7 @@ def _request(model: Any, ids: Tensor, way: Way, answer: int) -> Request:
 
     def counted(*args: Any) -> Any:
         drawn = draw_blocks(*args)
-        counts.append(drawn.counts.sum() + drawn.counts.numel() * TILE // BLOCK)
+        counts.append(drawn.counts)
         return drawn
 
     def after_prompt(so_far: Tensor, scores: Tensor) -> Tensor:
@@ -185,4 +185,5 @@ def _request(model: Any, ids: Tensor, way: Way, answer: int) -> Request:
             pad_token_id=0, use_cache=True, prefill_chunk_size=way.chunk, logits_processor=[after_prompt, clock],
         )  # fmt: skip
     steps, attention = clock.steps(), sum(map(between, marks[::2], marks[1::2]))
-    return Request(between(start, clock.marks[0]), attention, sum(steps), int(sum(counts)), first[0])
+    blocks = sum(int(x.sum()) + x.numel() * TILE // BLOCK for x in counts)
+    return Request(between(start, clock.marks[0]), attention, sum(steps), blocks, first[0])

@@ -17,4 +17,4 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         return measure_trained(SMOLLM2["135M"], device, 256, [STOCK, INT4], 4)
     has_flash = find_spec("vllm") is not None and torch.cuda.get_device_capability(device)[0] == 9
     ways = [STOCK, *[FLASH] * has_flash, INT4, BOTH._replace(chunk=16384), BOTH]
-    return measure_trained(MODEL, device, PROMPT, ways, ANSWER, 2)
+    return measure_trained(MODEL, device, PROMPT, ways, ANSWER, 3)
