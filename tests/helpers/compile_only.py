@@ -126,7 +126,7 @@ def main(capability):
     if capability in sparse:
         sparse_step(*sparse[capability])
         pooled_step(*sparse[capability])
-    prefills = {80: [(F16, 128)], 86: [(BF16, 512), (F32, 256)], 90: [(BF16, 128), (BF16, 64)], 120: []}[capability]
+    prefills = {80: [(F16, 128)], 86: [(BF16, 512), (F32, 256)], 90: [(BF16, 128)], 120: []}[capability]
     for dtype, dim in prefills:
         sparse_prefill(dtype, dim, **capped if capability == 80 else {})
     if capability == 90:

@@ -11,6 +11,7 @@ import kvfold
 from drawing import pin_nothing
 from kvfold import CacheError, Growable, KVLayer, Paged, Pool, Ring, Sparse, SparsePrefill, Static
 from kvfold.layer import PromptChunk
+from kvfold.ops.state import Softmax
 from oracle import DEVICE, FORMATS, assert_close, check_write, cut, dense, relative_error, tokens
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -191,12 +192,31 @@ def test_the_middle_layers_get_the_most_of_the_budget(depth, blocks):
     assert (chances[..., 1:90] > 0).sum(3).double().mean() == pytest.approx(blocks, rel=0.07, abs=0.5)
 
 
-def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend):
-    q, k, v = tokens(1408, heads=(1, 1), dim=64, dtype=BF16)
-    q[..., 0], k[..., 0], k[0, 0, 300, 0] = 16, 0, 64
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend, dim):
+    q, k, v = tokens(1408, heads=(1, 1), dim=dim, dtype=BF16)
+    q[..., 0], q[:, :, ::3, 0], k[..., 0], k[0, 0, 1000, 0] = 16, 0, 0, 64
     (layer := KVLayer(prefill=SMALL, backend="reference")).append(*cut((k, v), 0, 1280))
     layer._backend = backend
     check_prefill(layer, *cut((q, k, v), 1280, 1408), prompt=PromptChunk(256))
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_the_plain_kernel_attends_just_the_queries_that_the_pipeline_missed(backend, monkeypatch):
+    def attend_some(tiles, segment, drawn, scale, total):
+        missed, before = torch.zeros_like(total.lse, dtype=torch.bool), total.lse.clone()
+        missed[:, 1, 130::3] = True
+        out, lse = kvfold.ops.load("reference").attend_blocks(tiles, segment, drawn, Softmax(scale), total)
+        total.out.copy_(out.masked_fill(missed[..., None], torch.nan))
+        total.lse.copy_(torch.where(missed, before, lse))
+        return missed
+
+    monkeypatch.setattr("kvfold.ops.triton.plans.is_pipelined", lambda *_: True)
+    monkeypatch.setattr("kvfold.ops.triton.block_attention.attend_pipelined", attend_some)
+    q, k, v = tokens(1240, heads=(2, 1), dim=64, dtype=BF16)
+    (layer := KVLayer(prefill=SMALL, backend="reference")).append(*cut((k, v), 0, 1040))
+    layer._backend = backend
+    check_prefill(layer, *cut((q, k, v), 1040, 1240), prompt=PromptChunk(256))
 
 
 @pytest.mark.parametrize(("length", "probes"), [(2048, 4), (2049, 2)])

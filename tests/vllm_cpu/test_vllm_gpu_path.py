@@ -164,7 +164,7 @@ def test_a_warm_up_with_no_history_compiles_all_that_later_batches_need():
     assert done.returncode == 0, done.stderr
     lines = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("compiled:")]
     names = ["claim", "merge", "split", "store_few", "store_many", "unpack", "unpack_flat"]
-    names += ["probe", "choose", "pipeline"]
+    names += ["probe", "tally", "choose", "pipeline", "blocks"]
     assert set(lines[0]) == {f"{name}_kernel" for name in names} and lines[1:10] == [[]] * 9
     # With drafts, a graph's capture adds the decode kernels for a flat batch.
     assert lines[10:] == [["merge_kernel", "split_kernel", "store_few_kernel"]] + [[]] * 2

@@ -8,26 +8,26 @@ from ..blocks import Segment, Tiles
 from ..sketch import Draw
 from ..state import Partial, Softmax
 from . import plans
-from .block_lists import add_to_total, merge_sums, own_slots, picks_within, place
+from .block_lists import LARGEST_SUM, add_to_total, merge_sums, own_slots, picks_within, place
 from .block_loads import BLOCK, TILE, block_logits, block_source, load_block
 from .block_pipeline import attend_pipelined
 from .common import FUSED, LOWEST, T, fast_log2, load_vectors, padded, product, strided
 from .picks import LEVEL_BITS, chance_of
-
-LARGEST_SUM = tl.constexpr(2.0**64)
 
 
 def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax, total: Partial) -> Partial:
     """`total` changes in place."""
     (q, spans, _), (k, v, start) = tiles, segment
     assert v is not None
+    missed = None
     if softmax.softcap is None and plans.is_pipelined(k.shape[3], v.shape[3], q.dtype, q.device):
-        attend_pipelined(tiles, segment, drawn, softmax.scale, total)
-        return total
+        missed = attend_pipelined(tiles, segment, drawn, softmax.scale, total)
+        if missed is None:
+            return total
     plan = plans.plan_blocks(max(k.shape[3], v.shape[3]), q.dtype, q.device)
     blocks_kernel[(drawn.counts.numel() * names.TILE // plan.rows,)](
         strided(q), block_source(k, plan), block_source(v, plan), spans, *drawn, strided(total.out), total.lse,
-        start, k.shape[2], q.shape[2], drawn.picks.shape[3], softmax.scale, softmax.softcap,
+        missed, start, k.shape[2], q.shape[2], drawn.picks.shape[3], softmax.scale, softmax.softcap,
         k.shape[1], q.shape[1] // k.shape[1], k.shape[3], v.shape[3], plan,
         num_warps=plan.warps, num_stages=plan.stages, maxnreg=plan.registers, **FUSED,
     )  # fmt: skip
@@ -36,11 +36,14 @@ def attend_blocks(tiles: Tiles, segment: Segment, drawn: Draw, softmax: Softmax,
 
 @triton.jit(do_not_specialize=["origin", "slots", "tokens", "room"])
 def blocks_kernel(
-    q: T, k: T, v: T, spans: T, picks: T, drawn: T, total: T, total_lse: T, origin: T, slots: T, tokens: T, room: T,
-    scale: T, softcap: T,
+    q: T, k: T, v: T, spans: T, picks: T, drawn: T, total: T, total_lse: T, missed: T, origin: T, slots: T,
+    tokens: T, room: T, scale: T, softcap: T,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The segment has `slots` slots from `origin` on. Wide heads take a tile, and a block, in several parts."""
+    """Attend all queries, or only those that the pipeline `missed`, if it has run.
+
+    The segment has `slots` slots from `origin` on. Wide heads take a tile, and a block, in several parts.
+    """
     ROWS: tl.constexpr = PLAN.rows
     sharing: tl.constexpr = TILE // ROWS
     tiles = tl.cdiv(tokens, TILE)
@@ -49,26 +52,29 @@ def blocks_kernel(
     kv_head, start = query_head // GROUP, tile * TILE + tl.program_id(0) % sharing * ROWS
     first, count = tl.load(spans + head // GROUP * 3) - origin, tl.load(spans + head // GROUP * 3 + 1)
     index = start + tl.arange(0, ROWS)
+    is_stored = index < tokens
+    if missed is not None:
+        is_stored = tl.load(missed + head.to(tl.int64) * tokens + index, is_stored, False)
+        if tl.max(is_stored.to(tl.int32)) == 0:
+            return
     queries = load_vectors(q, sequence, query_head, index, index < count, DIM, padded(DIM))
 
     picks += (head * tiles + tile).to(tl.int64) * room
     low, high = picks_within(picks, tl.load(drawn + head * tiles + tile), origin, slots, tl.arange(0, 256))
     near, end = own_slots(first, count, start, slots, ROWS)
     work = queries, k, v, sequence, kv_head, first + index, near, end, picks, low, high, origin
-    # bf16 weights have fp32's range. So the maximum of the first few blocks can serve all the others, which then need
-    # no maximum and no rescaling. If a weight grows too large for that, the tile starts again with a running maximum.
-    is_lazy: tl.constexpr = queries.dtype == tl.bfloat16
+    is_lazy: tl.constexpr = queries.dtype == tl.bfloat16 and missed is None  # see LARGEST_SUM
     row_max, row_sum, out = _attend(work, scale, softcap, DIM, VALUE_DIM, PLAN.block, PLAN.stages, is_lazy)
     if is_lazy:
         if tl.max((row_sum > LARGEST_SUM).to(tl.int32)) > 0:
             row_max, row_sum, out = _attend(work, scale, softcap, DIM, VALUE_DIM, PLAN.block, 1, False)
 
     total_lse += head.to(tl.int64) * tokens + index
-    merged, share, kept = merge_sums(tl.load(total_lse, index < tokens, 0.0), row_max, row_sum)
+    merged, share, kept = merge_sums(tl.load(total_lse, is_stored, 0.0), row_max, row_sum)
     channels = tl.arange(0, padded(VALUE_DIM))[None, :]
-    mask = (index < tokens)[:, None] & (channels < VALUE_DIM)
+    mask = is_stored[:, None] & (channels < VALUE_DIM)
     add_to_total(total, sequence, query_head, index, channels, mask, out * share[:, None], kept, origin)
-    tl.store(total_lse, merged, index < tokens)
+    tl.store(total_lse, merged, is_stored)
 
 
 @triton.jit

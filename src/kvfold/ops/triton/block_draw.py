@@ -19,7 +19,7 @@ LONE, UNSEEN, MOST_UNSEEN = map(tl.constexpr, (names.LONE, names.UNSEEN, names.M
 NEIGHBOURS, MOST_GAIN = map(tl.constexpr, (names.NEIGHBOURS, names.MOST_GAIN))
 WHOLE = tl.constexpr(2**names.CHANCE_BITS)
 # The blocks that one program of `probe` takes, and that the others take at once.
-PROBED, CHOSEN = tl.constexpr(64), tl.constexpr(256)
+PROBED, CHOSEN = tl.constexpr(32), tl.constexpr(256)
 
 
 def probe_blocks(tiles: Tiles, segment: Segment, softmax: Softmax, weights: Tensor) -> None:

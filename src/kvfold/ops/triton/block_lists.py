@@ -10,6 +10,9 @@ from .picks import LEVEL_BITS
 
 # The last tiles, which may be dense and so take many times as long as the others.
 LONG_TILES = tl.constexpr(names.DENSE_TAIL // names.TILE + 1)
+# bf16 weights have fp32's range. So the maximum of a tile's first few blocks can serve all the others, which then need
+# no maximum and no rescaling. A query whose weights sum to more than this is attended again, with a running maximum.
+LARGEST_SUM = tl.constexpr(2.0**64)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Attend drawn blocks on Hopper, with the pipeline of FlashAttention-3. The results are those of `blocks_kernel`.
+"""Attend drawn blocks on Hopper, with the pipeline of FlashAttention-3.
 
 One program stays on each processor, and takes tile after tile from a shared counter. One of its warps, the producer,
 copies queries, keys and values into rings in shared memory. Two groups of four warps, the consumers, attend half of
@@ -9,6 +9,7 @@ Plain Triton cannot express that, so this is Gluon, its explicit dialect, which 
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +21,7 @@ from ..blocks import Segment, Tiles
 from ..sketch import Draw
 from ..state import Partial
 from . import plans
-from .block_lists import add_to_total, merge_sums, own_slots, picks_within, place
+from .block_lists import LARGEST_SUM, add_to_total, merge_sums, own_slots, picks_within, place
 from .block_loads import BLOCK, TILE, aligned
 from .common import FUSED, LOG2E, LOWEST, T, fast_log2, strided
 from .picks import CERTAIN, LEVEL_BITS, chance_of
@@ -39,15 +40,18 @@ class Ring(NamedTuple):
     empty: T
 
 
-def attend_pipelined(tiles: Tiles, segment: Segment, drawn: Draw, scale: float, total: Partial) -> None:
+def attend_pipelined(tiles: Tiles, segment: Segment, drawn: Draw, scale: float, total: Partial) -> Tensor | None:
+    """Add a segment to `total`. In bf16, return a mask of the queries that passed LARGEST_SUM and were left out."""
     (q, spans, _), (k, v, start), jobs = tiles, segment, drawn.counts.numel()
     assert v is not None
     factor = max(scale * LOG2E.value, 1e-30)  # zero times a masked logit would be NaN
+    missed = torch.empty_like(total.lse, dtype=torch.bool) if q.dtype == torch.bfloat16 else None
     pipeline_kernel[(min(jobs, plans.processors(q.device)),)](
-        *map(_source, (q, k, v)), spans, *drawn, strided(total.out), total.lse, spans.new_zeros(1), jobs, start,
-        k.shape[2], q.shape[2], drawn.picks.shape[3], factor, k.shape[1], q.shape[1] // k.shape[1],
+        *map(_source, (q, k, v)), spans, *drawn, strided(total.out), total.lse, missed, spans.new_zeros(1), jobs,
+        start, k.shape[2], q.shape[2], drawn.picks.shape[3], factor, k.shape[1], q.shape[1] // k.shape[1],
         num_warps=4, maxnreg=168, **FUSED,
     )  # fmt: skip
+    return missed
 
 
 def _source(x: Tensor) -> TensorDescriptor:
@@ -56,8 +60,8 @@ def _source(x: Tensor) -> TensorDescriptor:
 
 @gluon.jit(do_not_specialize=["jobs", "origin", "slots", "tokens", "room"])
 def pipeline_kernel(
-    q: T, k: T, v: T, spans: T, picks: T, drawn: T, total: T, total_lse: T, taken: T, jobs: T, origin: T, slots: T,
-    tokens: T, room: T, factor: T, HEADS: gl.constexpr, GROUP: gl.constexpr,
+    q: T, k: T, v: T, spans: T, picks: T, drawn: T, total: T, total_lse: T, missed: T, taken: T, jobs: T, origin: T,
+    slots: T, tokens: T, room: T, factor: T, HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """A job is one tile of one query head. The segment has `slots` slots from `origin` on."""
     rings = _ring(q, 1), _ring(k, STAGES), _ring(v, STAGES)
@@ -67,8 +71,8 @@ def pipeline_kernel(
     lists = spans, picks, origin, slots, tokens, room
     gl.warp_specialize(
         [
-            (_consume, (rings, note, lists, total, total_lse, factor, gl.constexpr(0), HEADS, GROUP)),
-            (_consume, (rings, note, lists, total, total_lse, factor, gl.constexpr(1), HEADS, GROUP)),
+            (_consume, (rings, note, lists, total, total_lse, missed, factor, gl.constexpr(0), HEADS, GROUP)),
+            (_consume, (rings, note, lists, total, total_lse, missed, factor, gl.constexpr(1), HEADS, GROUP)),
             (_produce, (rings, note, lists, q, k, v, drawn, taken, jobs, HEADS, GROUP)),
         ],
         worker_num_warps=[4, 1],
@@ -177,7 +181,7 @@ def _read(note: T, i: T) -> T:
 
 @gluon.jit
 def _consume(
-    rings: T, note: T, lists: T, total: T, total_lse: T, factor: T,
+    rings: T, note: T, lists: T, total: T, total_lse: T, missed: T, factor: T,
     HALF: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     queries, keys, values = rings
@@ -188,41 +192,44 @@ def _consume(
         head, tile = _read(note, 0), _read(note, 1)
         route, first = _route(lists, head, tile, _read(note, 2), _read(note, 3), GROUP)
         index = tile * TILE + rows
-        lse = total_lse + head.to(gl.int64) * tokens + index
-        earlier = gl.load(lse, index < tokens, 0.0)
+        at, is_stored = head.to(gl.int64) * tokens + index, index < tokens
+        earlier = gl.load(total_lse + at, is_stored, 0.0)
         q = _block(queries, done, HALF).load(gl.DotOperandLayout(0, LOGITS, 2))
         picks = _pick(route, 0), _pick(route, 1)
         logits = hopper.warpgroup_mma_wait(0, _start_logits(q, keys, turn))
         _release(queries, done)
         _release(keys, turn)
         row_max = gl.full_like(earlier, LOWEST)
-        weights, row_max, row_sum, _ = _softmax(logits, picks, first + rows, factor, row_max, 0.0, True)
+        weights, row_max, row_sum, _ = _softmax(logits, picks, first + rows, factor, row_max, 0.0, True, True)
         weights = [_paired(x, q.dtype) for x in weights]
         state = weights, row_max, row_sum, gl.zeros([ROWS, DIM], gl.float32, OUT), turn
         work = q, keys, values, route, first + rows, factor
-        causal = gl.maximum(gl.cdiv(route[2], 2), 1) * 2  # a tile that begins inside a block overlaps three
-        for step in range(2, causal, 2):
-            state = _turn(state, work, step, True)
-        for step in range(causal, route[3], 2):
-            state = _turn(state, work, step, False)
+        # The tile's own blocks need the mask. The maximum also covers the first pick, which holds the attention sinks.
+        careful = gl.maximum(gl.cdiv(gl.minimum(route[2] + 1, route[3]), 2), 1) * 2
+        for step in range(2, careful, 2):
+            state = _turn(state, work, step, True, True)
+        for step in range(careful, route[3], 2):
+            state = _turn(state, work, step, False, missed is None)
 
         weights, row_max, row_sum, out, turn = state
         pending = _start_values([_unpaired(x, q.dtype) for x in weights], values, turn, out)
         merged, share, kept = merge_sums(earlier, row_max, row_sum)
-        gl.store(lse, merged, index < tokens)
+        if missed is not None:
+            gl.store(missed + at, row_sum > LARGEST_SUM, is_stored)
+            is_stored &= ~(row_sum > LARGEST_SUM)  # a NaN is stored
+        gl.store(total_lse + at, merged, is_stored)
         out = hopper.warpgroup_mma_wait(0, (pending,)) * _by_row(share)[:, None]
         _release(values, turn)
         add_to_total(
             total, head // (HEADS * GROUP), head % (HEADS * GROUP), _by_row(index),
-            gl.arange(0, DIM, gl.SliceLayout(0, OUT))[None, :], (_by_row(index) < tokens)[:, None], out, _by_row(kept),
-            origin,
+            gl.arange(0, DIM, gl.SliceLayout(0, OUT))[None, :], _by_row(is_stored)[:, None], out, _by_row(kept), origin,
         )  # fmt: skip
         done, turn = done + 1, turn + 1
         _wait(queries.full, done)
 
 
 @gluon.jit
-def _turn(state: T, work: T, step: T, IS_CAUSAL: gl.constexpr) -> T:
+def _turn(state: T, work: T, step: T, IS_CAUSAL: gl.constexpr, RESCALES: gl.constexpr) -> T:
     """Weigh the keys of the next turn, and meanwhile add the values of this one.
 
     ptxas serializes all products if an operand is written while one runs, so the weights are converted outside them.
@@ -235,7 +242,7 @@ def _turn(state: T, work: T, step: T, IS_CAUSAL: gl.constexpr) -> T:
     pending = _start_values(weights, values, turn, out)
     logits = hopper.warpgroup_mma_wait(2, logits)
     _release(keys, turn + 1)
-    weights, row_max, row_sum, decay = _softmax(logits, picks, positions, factor, row_max, row_sum, IS_CAUSAL)
+    weights, row_max, row_sum, decay = _softmax(logits, picks, positions, factor, row_max, row_sum, IS_CAUSAL, RESCALES)
     _wait(values.full, turn)  # it has passed, but its branch keeps ptxas from moving the next wait above the softmax
     out = hopper.warpgroup_mma_wait(0, (pending,))
     _release(values, turn)
@@ -261,13 +268,18 @@ def _start_values(weights: T, values: Ring, turn: T, out: T) -> T:
 
 
 @gluon.jit
-def _softmax(logits: T, picks: T, positions: T, factor: T, row_max: T, row_sum: T, IS_CAUSAL: gl.constexpr) -> T:
+def _softmax(
+    logits: T, picks: T, positions: T, factor: T, row_max: T, row_sum: T,
+    IS_CAUSAL: gl.constexpr, RESCALES: gl.constexpr,
+) -> T:  # fmt: skip
     """Take a step of the online softmax over two blocks. Return their weights, and the decay of all before them."""
     a, a_bias = _seen(logits[0], picks[0], positions, IS_CAUSAL)
     b, b_bias = _seen(logits[1], picks[1], positions, IS_CAUSAL)
-    higher = gl.maximum(row_max, gl.maximum(gl.max(a, 1) * factor + a_bias, gl.max(b, 1) * factor + b_bias))
+    higher, decay = row_max, gl.full_like(row_max, 1.0)
+    if RESCALES:
+        higher = gl.maximum(row_max, gl.maximum(gl.max(a, 1) * factor + a_bias, gl.max(b, 1) * factor + b_bias))
+        decay = gl.exp2(row_max - higher)
     a, b = gl.exp2(a * factor + (a_bias - higher)[:, None]), gl.exp2(b * factor + (b_bias - higher)[:, None])
-    decay = gl.exp2(row_max - higher)
     return (a, b), higher, row_sum * decay + gl.sum(a + b, 1), decay
 
 
