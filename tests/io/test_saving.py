@@ -1,7 +1,10 @@
 """Saved caches."""
 
+import errno
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ import kvfold
 from interrupts import RunningOut
 from kvfold import Cache, CacheError, Format, Growable, KVLayer, Ring, Static
 from kvfold.io import checksum, files, header
+from kvfold.layer.out_of_memory import OutOfMemory
 from models import HYBRID, MIXED, assert_same_run, prompt, run, tiny
 from oracle import DEVICE, assert_close, tokens
 
@@ -256,8 +260,17 @@ def test_a_load_that_runs_out_of_memory_says_so_and_gives_its_pages_back(path):
         kvfold.load(path, model, pool=pool)
     with RunningOut() as mapping, files.reading(path):  # which only makes views of the file
         free = pool.free
+    assert counting.count > mapping.count + 20
     for at in range(mapping.count + 2, counting.count + 1, 7):
-        with pytest.raises(CacheError, match=r"Cannot load .*memory"), RunningOut(at):
+        with pytest.raises(OutOfMemory, match=r"Cannot load .*memory"), RunningOut(at):
             kvfold.load(path, model, pool=pool)
         assert pool.free == free
     torch.testing.assert_close(kvfold.load(path, model, pool=pool).read(0), kept.read(0), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [MemoryError, RuntimeError])  # from safetensors' mapping, and from torch's
+def test_a_file_that_is_too_large_to_map_is_blamed_on_memory(path, kind):
+    Cache([KVLayer()]).save(path)
+    failing = mock.patch.object(files, "safe_open", side_effect=kind(f"{os.strerror(errno.ENOMEM)} (12)"))
+    with failing, pytest.raises(CacheError, match=r"Cannot load .*not enough memory"):
+        kvfold.load(path)

@@ -57,6 +57,6 @@ def reading(path: File) -> Iterator[Saved]:
                 raise CacheError("It is damaged: its contents do not match its checksum.")
             yield Saved(header.decode(metadata), tensors)
     except CacheError as error:
-        raise CacheError(f"Cannot load {path}. {error}") from None
+        raise type(error)(f"Cannot load {path}. {error}") from None  # which may be an OutOfMemory
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CacheError(f"Cannot load {path}: it is cut short, damaged or no saved cache ({error}).") from error

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ... import layouts
-from ...errors import CacheError
 from ...eviction import saving as eviction
 from ...formats import Format, Rotary
 from ...io.files import Saved
@@ -18,6 +17,7 @@ from ...policies import Policy
 from .. import store_factory, validation
 from ..buffers import LENGTH
 from ..layer import KVLayer
+from ..out_of_memory import OutOfMemory
 from ..sparse_config import Sparse, SparsePrefill
 from ..spec import LayerSpec
 from .state_dict import LayerState, load_state_dict, scrubbed, spec_of, state_dict
@@ -116,7 +116,7 @@ def _load(layer: KVLayer, entry: dict[str, Any], tensors: dict[str, Tensor], dev
     try:
         own = {name: make(shape, dtype=dtype, device=spec.device) for name, (shape, dtype) in wanted.items()}
     except RuntimeError as error:
-        raise CacheError(f"Its layers have {capacity:,} slots, for which {spec.device} has no memory.") from error
+        raise OutOfMemory(f"Its layers have {capacity:,} slots, for which {spec.device} has no memory.") from error
     store.install(spec, own)
     policy = entry["policy"] or {"steps": 0, "scale": None}
     about = {"slots": slots, "steps": int(policy["steps"]), "scale": policy["scale"] and float(policy["scale"])}
