@@ -114,9 +114,12 @@ def test_a_hybrid_keeps_its_own_chunk_edges(start, recurrent_layers, writes):
     assert engine.check(prompt, new=2)[0].cached == 1280
 
 
-def test_vllm_measures_the_longest_sparse_chunk(start, writes, monkeypatch):
-    engine = start(tiny(**LONG, num_hidden_layers=1), **SPARSE)
-    monkeypatch.setattr(engine.layers[0], "kv_cache", torch.tensor([]))  # as before the blocks are made
+def test_vllm_measures_the_longest_sparse_chunk_for_each_number_of_probes(start, writes, monkeypatch):
+    engine = start(tiny(**LONG), **SPARSE)
+    for layer in engine.layers:
+        monkeypatch.setattr(layer, "kv_cache", torch.tensor([]))  # as before the blocks are made
     writes.clear()
     engine.worker.model_runner.profile_run()
-    assert writes[-1][1:3] == (2304 - 700, 700)
+    # The second layer's budget is 144, so it has four probes a tile up to 1,152 tokens.
+    assert {(0, 2304), (1, 1152), (1, 2304)} <= {(seed, held + 700) for seed, held, count, _ in writes if count == 700}
+    assert max(held + count for _, held, count, _ in writes) == 2304

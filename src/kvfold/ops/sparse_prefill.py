@@ -25,6 +25,11 @@ def gains(prefill: Prefill, tokens: int, bounds: Bounds) -> bool:
     return is_long and tokens - _dense_tail(prefill) >= TILE
 
 
+def longest_with_most_probes(prefill: Prefill) -> int:
+    """Return the length up to which a tile has MOST_PROBES."""
+    return PROBED_BUDGETS * prefill.layer_budget
+
+
 def attend_sparsely(
     backend: Backend, storage: Storage, sequences: Sequences, chunk: Chunk, softmax: Softmax, bounds: Bounds,
     prefill: Prefill, buffer: Buffer | None,
@@ -35,7 +40,7 @@ def attend_sparsely(
     (batch, query_heads, tokens, _), end = q.shape, bounds.longest + q.shape[2]
     if softmax.scale < 0:  # the kernels scale a maximum in place of every logit
         q, softmax = -q, softmax._replace(scale=-softmax.scale)
-    probes = MOST_PROBES if end <= PROBED_BUDGETS * prefill.layer_budget else FEWEST_PROBES
+    probes = MOST_PROBES if end <= longest_with_most_probes(prefill) else FEWEST_PROBES
     tiles = Tiles(q, _spans(sequences, chunk, bounds, prefill), probes)
     size = -(-max(segment_tokens(q, spec, sequences), SEGMENT_CHUNKS * tokens) // BLOCK) * BLOCK
 

@@ -15,6 +15,7 @@ from ..ops import attention
 from ..ops.blocks import TILE, Prefill, depth_of, longest_dense
 from ..ops.flash import FLASH_BYTES, Flash
 from ..ops.segments import SEGMENT_BYTES
+from ..ops.sparse_prefill import longest_with_most_probes
 from ..ops.state import Chunk, Softmax
 from . import flash
 from .memory import BLOCK_SIZE, LayerMemory
@@ -56,9 +57,8 @@ def choose_method(name: str, layer: Layer) -> Method:
     if (setting := read_settings(layer.config.additional_config).prefill) and not spec.window:
         index, ranks = extract_layer_index(name), layer.config.parallel_config.tensor_parallel_size
         seed = index * ranks + get_tensor_model_parallel_rank()  # so that each head draws as it would on one GPU
-        sparse = Prefill(
-            setting.budget, seed, 0, depth_of(index, layer.config.model_config.get_total_num_hidden_layers())
-        )
+        depth = depth_of(index, layer.config.model_config.get_total_num_hidden_layers())
+        sparse = Prefill(setting.budget, seed, depth=depth)
     return Method(flash.version_for(spec.k.dim, residual.dtype, layer.softmax.sink_logits, residual.device), sparse)
 
 
@@ -125,7 +125,8 @@ def rehearse_sparse(layer: Layer, tokens: int, kv_cache: Tensor | None = None) -
         kv_cache = memory.residual.new_zeros(1, 2 * memory.spec.heads * BLOCK_SIZE * memory.spec.k.dim).view(
             torch.uint8
         )
-    for end in sorted({min(TILE << shift, longest) for shift in range(longest.bit_length())}):
+    ends = [longest_with_most_probes(sparse), *(TILE << shift for shift in range(longest.bit_length()))]
+    for end in sorted({min(x, longest) for x in ends}):
         count = min(end, tokens)
         group, query, key = _absent_request(layer, end - count, count, sparse._replace(tokens_after=longest))
         attend(layer, group, query, Exact(key, key, None), kv_cache, torch.empty_like(query))
