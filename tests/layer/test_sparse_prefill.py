@@ -192,8 +192,10 @@ def test_the_middle_layers_get_the_most_of_the_budget(depth, blocks):
     assert (chances[..., 1:90] > 0).sum(3).double().mean() == pytest.approx(blocks, rel=0.07, abs=0.5)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend, dim):
+@pytest.mark.parametrize(("dim", "in_segments"), [(64, False), (128, False), (128, True)])
+def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backend, dim, in_segments, request):
+    if in_segments:
+        request.getfixturevalue("short_segments")
     q, k, v = tokens(1408, heads=(1, 1), dim=dim, dtype=BF16)
     q[..., 0], q[:, :, ::3, 0], k[..., 0], k[0, 0, 1000, 0] = 16, 0, 0, 64
     (layer := KVLayer(prefill=SMALL, backend="reference")).append(*cut((k, v), 0, 1280))
@@ -202,12 +204,13 @@ def test_a_logit_far_above_the_first_and_the_newest_keys_does_not_overflow(backe
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_the_plain_kernel_attends_just_the_queries_that_the_pipeline_missed(backend, monkeypatch):
+def test_the_plain_kernel_attends_just_the_queries_that_the_pipeline_missed(backend, monkeypatch, short_segments):
     def attend_some(tiles, segment, drawn, scale, total):
         missed, before = torch.zeros_like(total.lse, dtype=torch.bool), total.lse.clone()
-        missed[:, 1, 130::3] = True
+        missed[:, 1, 130 + segment.start // 448 :: 3] = True  # other queries in each segment
+        earlier = total.out.clone() if segment.start else torch.nan
         out, lse = kvfold.ops.load("reference").attend_blocks(tiles, segment, drawn, Softmax(scale), total)
-        total.out.copy_(out.masked_fill(missed[..., None], torch.nan))
+        total.out.copy_(torch.where(missed[..., None], earlier, out))
         total.lse.copy_(torch.where(missed, before, lse))
         return missed
 
