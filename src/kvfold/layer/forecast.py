@@ -17,7 +17,7 @@ def turn_over(store: Store, tokens_after: int) -> Turn | None:
     """Say how RoPE turns a chunk's keys over the rest of its prompt, or return None if that is short or has no RoPE."""
     if tokens_after < HORIZON or (rotary := store.rotary) is None or not rotary.frequencies:
         return None
-    frequencies = constant(rotary.frequencies, torch.float32, store.require_spec("This").device)
+    frequencies = constant(rotary.frequencies, torch.float32, store.require_spec("Turning keys").device)
     return Turn(tokens_after, frequencies, rotary.interleaved)
 
 

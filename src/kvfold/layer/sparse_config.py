@@ -68,8 +68,9 @@ class SparsePrefill:
 
     Args:
         budget: How many older keys a query reads where attention is spread evenly, beside the newest 512 and a 128th
-            of the others. On real text most read far fewer, and none over about three times as many. It is a mean over
-            a model's layers, of which the middle ones get the most. From 256 up.
+            of the others. It is a mean over a model's layers, which get from an eighth of it to 1.8 times it, with the
+            most a third of the way in. On real text most queries read far fewer than their layer's budget, and none
+            over about three times as many. From 256 up.
     """
 
     budget: int = 16384

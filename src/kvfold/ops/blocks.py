@@ -45,10 +45,10 @@ class Prefill(NamedTuple):
 
     @property
     def layer_budget(self) -> int:
-        """This layer's part of the budget. The weights are the density of Beta(2, 3), whose mean over the depth is 1.
+        """Scale the budget by the density of Beta(2, 3) at this layer's depth. Its mean over all depths is 1.
 
         An error in a prompt's attention reaches the answer only through the keys and values of later layers, and the
-        last of those look little up. The first layers attend so evenly that a small sample serves them.
+        last layers seldom look up a far key. The first layers attend so evenly that a small sample serves them.
         """
         if self.depth is None:
             return self.budget

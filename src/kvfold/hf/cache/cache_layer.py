@@ -67,7 +67,7 @@ class ModelLayer(CacheLayerMixin):
     supports_early_init = False
     is_indexed = False  # whether its queries attend only an indexer's picks
     index_layer: "ModelLayer | None" = None  # which holds the indexer's keys, unless this one is latent
-    depth: float | None = None  # among all of the model's layers
+    depth: float | None = None  # from 0 to 1 among all of the model's layers; it scales a sparse prefill's budget
 
     def __init__(self, state: StepState, index: int, window: int | None, uses: int, is_chunked: bool) -> None:
         self.state, self.index, self.layer = state, index, state.layers[index]
