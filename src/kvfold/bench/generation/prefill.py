@@ -12,6 +12,7 @@ import copy
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -56,8 +57,14 @@ def measure(device: torch.device, small: bool) -> Iterator[Row]:
         return
     for tokens in (16384, 26624, 32768):  # dense; the shortest that is not; and one that gains
         yield from measure_random(device, tokens, [INT4, SPARSE], repeats=3)
-    yield from measure_random(device, 131072, [STOCK, SPARSE])
+    yield from measure_random(device, 131072, [*stock_ways(device), SPARSE])
     yield from measure_random(device, 1_000_000, [BOTH._replace(chunk=32768)], 64)
+
+
+def stock_ways(device: torch.device) -> list[Way]:
+    """Return the stock cache on cuDNN, and on FlashAttention-3 too where that can run."""
+    has_flash = find_spec("vllm") is not None and torch.cuda.get_device_capability(device)[0] == 9
+    return [STOCK, *[FLASH] * has_flash]
 
 
 def measure_trained(
