@@ -189,7 +189,7 @@ def test_the_middle_layers_get_the_most_of_the_budget(depth, blocks):
     q, k, v = tokens(6400, heads=(8, 1))
     (layer := KVLayer(prefill=SparsePrefill(1024))).append(*cut((k, v), 0, 6272))
     chances = drawing(layer, 0 * q[:, :, 6272:], *cut((k, v), 6272, 6400), prompt=PromptChunk(256, depth=depth))[1]
-    assert (chances[..., 1:90] > 0).sum(3).double().mean() == pytest.approx(blocks, rel=0.07, abs=0.5)
+    assert (chances[..., 1:90] > 0).sum(3).double().mean().item() == pytest.approx(blocks, rel=0.07, abs=0.5)
 
 
 @pytest.mark.parametrize(("dim", "in_segments"), [(64, False), (128, False), (128, True)])
