@@ -39,17 +39,17 @@ def vllm_speed(vllm_speed: Rows) -> str:
     return f"{table(['', *(NAMES[x] for x in COLUMNS)], body)}\n\n{note}"
 
 
-def vllm_long_context(vllm_speed: Rows, vllm_long: Rows, long_facts: Rows) -> str:
-    """Make the README's table: sparse attention beside vLLM's own caches, with its quality."""
-    (full,) = where(long_facts, model="SmolLM3-3B", setting="DynamicCache")
-    anew, again = (_value(vllm_long, SPARSE, x) for x in ("answers", "answers_after_hit"))
-    answers = {"auto": f"{full['answers']}, in transformers", "fp8": "", SPARSE: f"{anew}; {again} after a prefix hit"}
-    body = (
-        [NAMES[cache], *(_gain(vllm_speed, cache, x) for x in ("longest_prefill_s", "longest_step_ms")), cell]
-        for cache, cell in answers.items()
-    )
-    head = ["Cache", "First token of 128K, s", "A step at 4 x 128K, ms", f"Answers, of {full['questions']}"]
-    return table(head, body)
+def vllm_long(vllm_long: Rows) -> str:
+    """Make a row for each cache: a whole long request, many at once, and the answers that it gives."""
+
+    def line(cache: str) -> list[str]:
+        anew, again = (_value(vllm_long, cache, x) for x in ("answers", "answers_after_hit"))
+        speeds = (_gain(vllm_long, cache, x) for x in ("first_token_s", "request_s", "requests_per_minute"))
+        return [NAMES[cache], *speeds, f"{anew}" + (f"; {again} after a prefix hit" if again else "")]
+
+    answers = f"Answers, of {_value(vllm_long, SPARSE, 'questions')}"
+    head = ["Cache", "First token, s", "Whole request, s", "Requests a minute, 32 at once", answers]
+    return table(head, map(line, COLUMNS))
 
 
 def vllm_quality(vllm_quality: Rows) -> str:
