@@ -130,9 +130,7 @@ SparseBudget = Annotated[
 ]
 SparsePrefill = Annotated[
     bool,
-    typer.Option(
-        "--sparse-prefill", help="Read a long prompt sooner, by sampling older tokens. It can lose answers."
-    ),
+    typer.Option("--sparse-prefill", help="Read a long prompt sooner, by sampling older tokens. It can lose answers."),
 ]
 Offload = Annotated[bool, typer.Option("--offload", help="With --sparse, keep the codes in the host's memory.")]
 PrefixFolder = Annotated[
