@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 TRITON := "triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The cases that take Triton's interpreter longest. They run with the kernels' other slow checks.
-INTERPRETED := triton and (test_kernels.py or test_pooled.py or test_compress.py) or test_the_kernels_evict_alike
+INTERPRETED := triton and (test_kernels.py or test_pooled.py or test_compress.py or test_sparse_prefill.py) or test_the_kernels_evict_alike
 RENDER := PYTHONPATH=benchmarks $(BIN)/python -m report.render
 
 .PHONY: demo lint docs bench bench-kvpress bench-kvpress-facts bench-llama-cpp bench-ruler figures figures-render
@@ -23,7 +23,7 @@ test: $(VENV)/.ready
 
 # The kernels at length: interpreted in many shapes, and compiled for GPUs and CPUs other than this machine's.
 test-targets: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) -k "$(INTERPRETED)" tests/ops tests/eviction
+	$(BIN)/python $(PYTEST) -k "$(INTERPRETED)" tests/ops tests/eviction tests/layer
 	$(BIN)/python $(PYTEST) tests/targets
 
 lint: $(VENV)/.ready
