@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from . import constant
 from .addresses import counts_of, lengths_of, take
 from .backend import Backend
 from .blocks import BLOCK, DENSE_TAIL, TILE, Prefill, Segment, Tiles, longest_dense
@@ -41,7 +40,7 @@ def attend_sparsely(
     if softmax.scale < 0:  # the kernels scale a maximum in place of every logit
         q, softmax = -q, softmax._replace(scale=-softmax.scale)
     probes = MOST_PROBES if end <= longest_with_most_probes(prefill) else FEWEST_PROBES
-    tiles = Tiles(q, _spans(sequences, chunk, bounds, prefill), probes)
+    tiles = Tiles(q, _spans(sequences, chunk, prefill), probes)
     size = -(-max(segment_tokens(q, spec, sequences), SEGMENT_CHUNKS * tokens) // BLOCK) * BLOCK
 
     def segments(with_values: bool) -> Iterator[Segment]:
@@ -72,15 +71,12 @@ def _dense_tail(prefill: Prefill) -> int:
     return max(DENSE_TAIL - prefill.tokens_after, 0)
 
 
-def _spans(sequences: Sequences, chunk: Chunk, bounds: Bounds, prefill: Prefill) -> Tensor:
+def _spans(sequences: Sequences, chunk: Chunk, prefill: Prefill) -> Tensor:
     """Work out `Tiles.spans`. A short prompt is dense beside a long one too."""
     first, counts = sequences.lengths[..., None], counts_of(chunk)
-    longest, tail = longest_dense(prefill.budget) - prefill.tokens_after, _dense_tail(prefill)
-    if counts is None and bounds.shortest + chunk.tokens > longest:  # the usual case, in one launch
-        known = constant((chunk.tokens, chunk.tokens - tail), first.dtype, first.device)
-        return torch.cat([first, known.expand(*first.shape[:2], 2)], 2)
     counts = torch.full_like(first, chunk.tokens) if counts is None else counts.expand_as(first)
-    return torch.cat([first, counts, (counts - tail) * (first + counts > longest)], 2)
+    is_long = first + counts > longest_dense(prefill.budget) - prefill.tokens_after
+    return torch.cat([first, counts, (counts - _dense_tail(prefill)) * is_long], 2)
 
 
 def _segments(
